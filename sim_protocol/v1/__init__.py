@@ -1,0 +1,1 @@
+"""Stubs generated from proto/sim_protocol/v1/simulator.proto by `make stubs`."""
