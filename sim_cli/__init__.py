@@ -1,0 +1,54 @@
+"""The `remote-sim` command. Each subcommand loads only when it is used."""
+
+from __future__ import annotations
+
+import importlib
+import logging
+from typing import Any
+
+import click
+
+# Summaries stand here so that `--help` needs no optional install.
+_COMMANDS = {
+    "serve": ("", "Host a simulator."),
+    "train": ("rllib", "Train a policy with RLlib."),
+    "play": ("rllib", "Run a trained policy."),
+    "check": ("", "Test a server against the protocol and the Gymnasium rules."),
+    "status": ("", "Show each server's instances, speed and faults."),
+    "replay": ("", "Repeat the episode that led to a fault."),
+    "health": ("", "Exit with 0 if a server on this machine is healthy."),
+}
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl([(name, summary) for name, (_, summary) in _COMMANDS.items()])
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            return None
+        module, extra = f"sim_cli.{cmd_name}", _COMMANDS[cmd_name][0]
+        if extra:
+            from bridge.extras import import_with_extra
+
+            import_with_extra(module, extra)
+        return getattr(importlib.import_module(module), cmd_name)  # type: ignore[no-any-return]
+
+    def invoke(self, ctx: click.Context) -> Any:
+        from sim_protocol.errors import RemoteSimError
+
+        try:
+            return super().invoke(ctx)
+        except RemoteSimError as error:
+            raise click.ClickException(str(error)) from None
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
+@click.version_option(package_name="remote-sim")
+def main() -> None:
+    """Train RLlib policies on simulators that run somewhere else."""
+    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")

@@ -1,0 +1,3 @@
+from sim_cli import main
+
+main(prog_name="remote-sim")

@@ -1,0 +1,65 @@
+"""Options that several commands share."""
+
+from __future__ import annotations
+
+import functools
+import re
+from typing import Any, Callable
+
+import click
+import yaml
+
+
+class _Loader(yaml.SafeLoader):
+    """Reads 3e-4 as a number, as JSON and YAML 1.2 do, and refuses a key that stands twice."""
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        keys = [key.value for key, _ in node.value if isinstance(key.value, str)]
+        if len(set(keys)) < len(keys):
+            twice = next(key for key in keys if keys.count(key) > 1)
+            raise yaml.MarkedYAMLError(problem=f"the key {twice!r} is given twice", problem_mark=node.start_mark)
+        return super().construct_mapping(node, deep)
+
+
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), "-+.0123456789")
+
+
+def parse_yaml(source: str | bytes) -> Any:
+    try:
+        return yaml.load(source, _Loader)
+    except RecursionError:
+        raise yaml.YAMLError("it nests too deep") from None
+
+
+def merge_pairs(context: Any, parameter: Any, texts: tuple[str, ...]) -> dict[str, Any]:
+    """Each text is KEY=VALUE, or a JSON object."""
+    merged: dict[str, Any] = {}
+    for text in texts:
+        key, equals, value = text.partition("=")
+        try:
+            if text.lstrip().startswith("{"):
+                merged.update(parse_yaml(text))
+            elif equals and key.strip():
+                merged[key.strip()] = parse_yaml(value) if value.strip() else ""
+            else:
+                raise click.BadParameter(f"write {text!r} as KEY=VALUE or as a JSON object")
+        except yaml.YAMLError as error:
+            raise click.BadParameter(f"{text!r} is unreadable: {error}") from None
+    return merged
+
+
+def pairs_option(*names: str, help: str, **more: Any) -> Any:
+    return click.option(*names, multiple=True, metavar="KEY=VALUE", callback=merge_pairs, help=help, **more)
+
+
+def takes_target(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Adds TARGET and its options, and hands the command one `env_config`."""
+
+    @click.argument("target")
+    @pairs_option("--init", help="An argument for the simulator's constructor, or a JSON object of them.")
+    @pairs_option("--env", help="A key of the env config, such as max_instances=4 or tls_ca=ca.pem.")
+    @functools.wraps(command)
+    def with_env_config(target: str, init: dict[str, Any], env: dict[str, Any], **arguments: Any) -> Any:
+        return command(env_config={**env, "target": target, **({"init": init} if init else {})}, **arguments)
+
+    return with_env_config

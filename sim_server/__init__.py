@@ -1,0 +1,1 @@
+"""Hosts simulators behind the gRPC protocol. Imports neither Ray nor torch."""

@@ -1,0 +1,118 @@
+"""Gathers a worker's results into batches, and sends them before they keep anyone waiting."""
+
+from __future__ import annotations
+
+from time import perf_counter, process_time
+from typing import Any
+
+from sim_protocol import framing
+from sim_protocol.conform import Conformance
+from sim_protocol.errors import SURVIVED, InvalidValueError
+from sim_protocol.flatten import LENT_BYTES, Signature, flatten, prune
+from sim_protocol.layout import layout_of
+from sim_protocol.rows import Rows
+from sim_protocol.v1.simulator_pb2 import Failure, Reply
+from sim_server.channel import Receipt, WorkerEnd
+
+_HOLD_S = 0.002
+_COMPRESS_FROM_BYTES = 8 << 10
+_BLOCKS_BETWEEN_TRIES = 64
+
+
+class _Batch:
+    __slots__ = ("chunks", "instances", "layout", "seconds")
+
+    def __init__(self, signature: Signature) -> None:
+        self.layout = layout_of(signature)
+        self.instances: list[int] = []
+        self.seconds: list[float] = []
+        self.chunks: list[Any] = []
+
+
+class Outbox:
+    def __init__(self, channel: WorkerEnd) -> None:
+        self._channel = channel
+        self.may_compress = False
+        self._blocks_until_try = 0
+        self._cpu_s = process_time()
+        self._reported: set[str] = set()
+        self._clear()
+
+    def _clear(self) -> None:
+        self.reply, self.receipt = Reply(), Receipt.empty()
+        self._batches: dict[tuple[Any, ...], _Batch] = {}
+        self._bytes, self._due = 0, 0.0
+
+    def add_result(
+        self, instance: int, result: tuple[Any, ...], is_reset: bool, began: float, conformance: Conformance
+    ) -> None:
+        now = perf_counter()
+        chunks: list[Any] = []
+        try:
+            signature = flatten(result, chunks)
+        except InvalidValueError:
+            chunks.clear()
+            signature = flatten(self._without_unsendable_info(result), chunks)
+        key = (signature, is_reset, conformance)
+        batch = self._batches.get(key)
+        if batch is None:
+            batch = _Batch(signature)
+            if not conformance.has_passed(batch.layout):
+                conformance.check_results(Rows(batch.layout, b"".join(chunks), 1))
+            self._batches[key] = batch
+            self._due = self._due or began + _HOLD_S
+        batch.instances.append(instance)
+        batch.seconds.append(now - began)
+        batch.chunks += chunks
+        self._bytes += batch.layout.size
+        # The size rule also sends lent arrays before the simulator can overwrite them.
+        if now >= self._due or self._bytes >= LENT_BYTES:
+            self.flush()
+
+    def _without_unsendable_info(self, result: tuple[Any, ...]) -> tuple[Any, ...]:
+        for name, part in zip(("observation", "reward", "terminated", "truncated"), result):
+            Rows.of(part, name)
+        dropped: dict[str, str] = {}
+        info = prune(result[4], "info", dropped)
+        for path in dropped.keys() - self._reported:
+            if len(self._reported) < 100:  # Keys may be made up anew on every step.
+                self._reported.add(path)
+                self.reply.notices.append(f"{path} is left out: {dropped[path]}")
+        return (*result[:4], info)
+
+    def add_failure(self, instance: int, cause: Failure.Cause, message: str) -> None:
+        message = message[-20_000:].encode(errors="backslashreplace").decode()
+        self.reply.failures.add(instance=instance, cause=cause, message=message)
+        self.receipt.faults.append((instance, cause, message))
+        (self.receipt.answered if cause in SURVIVED else self.receipt.gone).append(instance)
+
+    def flush(self) -> None:
+        chunks: list[Any] = []
+        for (_, is_reset, _), batch in self._batches.items():
+            size = batch.layout.size * len(batch.instances)
+            packed = self._compressed(batch.chunks, size)
+            chunks += (framing.block_header(len(packed)), packed) if packed else (framing.block_header(size), *batch.chunks)
+            self.reply.results.add(
+                instances=batch.instances, form=batch.layout.form, reset=is_reset, seconds=batch.seconds, lz4=bool(packed)
+            )
+            self.receipt.answered.extend(batch.instances)
+            if not is_reset:
+                self.receipt.step_seconds.extend(batch.seconds)
+        if any(self.receipt):
+            before, self._cpu_s = self._cpu_s, process_time()
+            if self._batches:
+                self.reply.results[0].cpu_seconds = self._cpu_s - before
+            self._channel.send(self.receipt, [*chunks, self.reply.SerializeToString()])
+            self._clear()
+
+    def _compressed(self, chunks: list[Any], size: int) -> bytes | None:
+        if not self.may_compress or size < _COMPRESS_FROM_BYTES:
+            return None
+        self._blocks_until_try -= 1
+        if self._blocks_until_try > 0:
+            return None
+        packed = framing.compress(b"".join(chunks))
+        if len(packed) < 0.7 * size:
+            return packed
+        self._blocks_until_try = _BLOCKS_BETWEEN_TRIES
+        return None

@@ -1,0 +1,226 @@
+"""What runs inside a worker process: its simulators, on the main thread."""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import mmap
+import os
+import signal
+import socket
+import sys
+import tempfile
+import traceback
+from dataclasses import dataclass
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+import psutil
+
+from sim_protocol.conform import Conformance
+from sim_protocol.errors import InvalidValueError, RemoteSimError
+from sim_protocol.flatten import prune
+from sim_protocol.limits import PROTOCOL_VERSION
+from sim_protocol.rows import Rows, pack_value, unpack_value
+from sim_protocol.transport import keep_large_buffers
+from sim_protocol.v1 import simulator_pb2 as pb
+from sim_server import loading
+from sim_server.channel import SHARED_BYTES, WorkerEnd
+from sim_server.janitor import SCRATCH_VARIABLE
+from sim_server.multi_agent import EVERYONE
+from sim_server.outbox import Outbox
+from sim_server.settings import Hosting
+
+OUTPUT_FILE = "output.log"
+
+
+@dataclass
+class _Instance:
+    env: Any
+    conformance: Conformance
+    multi_agent: bool
+
+
+def main(hosting: Hosting, connection: socket.socket, shared: Any, folder: str, number: int) -> None:
+    _isolate(folder, number)
+    memory = None
+    if shared is not None:
+        with open(shared.detach(), "r+b") as file:
+            memory = mmap.mmap(file.fileno(), SHARED_BYTES)
+    channel = WorkerEnd(connection, memory)
+    worker = _Worker(hosting, Outbox(channel))
+    try:
+        with contextlib.suppress(ConnectionError):
+            for request in channel.requests():
+                worker.handle(pb.Request.FromString(request))
+    finally:
+        for instance in list(worker.instances):
+            worker.close(instance)
+
+
+def _isolate(folder: str, number: int) -> None:
+    if sys.platform != "win32":
+        os.setsid()
+    signal.signal(signal.SIGINT, signal.SIG_IGN if sys.platform == "win32" else signal.SIG_DFL)
+    # Unwinds a running step, so that close() can still hand a licence back.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
+    scratch = os.path.join(folder, "tmp")
+    os.mkdir(scratch)
+    os.environ.update(dict.fromkeys(("TMPDIR", "TEMP", "TMP", SCRATCH_VARIABLE), scratch))
+    os.environ["REMOTE_SIM_INSTANCE"] = str(number)
+    tempfile.tempdir = None
+    # A file never blocks a talkative simulator, and outlives a crash.
+    with open(os.path.join(folder, OUTPUT_FILE), "ab") as output:
+        os.dup2(output.fileno(), 1)
+        os.dup2(output.fileno(), 2)
+    with open(os.devnull, "rb") as nothing:
+        os.dup2(nothing.fileno(), 0)
+    sys.stdout = sys.stderr = open(1, "w", 1, "utf-8", "backslashreplace", closefd=False)  # noqa: SIM115
+    faulthandler.enable()
+    np.random.seed()  # Forked workers would otherwise all draw the same numbers.
+    keep_large_buffers()
+
+
+class _Worker:
+    def __init__(self, hosting: Hosting, outbox: Outbox) -> None:
+        self._hosting, self._outbox = hosting, outbox
+        self.instances: dict[int, _Instance] = {}
+        self._conformances: dict[bytes, Conformance] = {}
+
+    def handle(self, request: pb.Request) -> None:
+        for steps in request.steps:
+            self._step(steps)
+        for instance in request.closes:
+            if instance in self.instances:
+                self._outbox.flush()
+                self.close(instance)
+                self._outbox.receipt.gone.append(instance)
+        for opening in request.opens:
+            self._open(opening)
+        for reset in request.resets:
+            self._reset(reset)
+        for call in request.calls:
+            self._call(call)
+        self._outbox.flush()
+
+    def close(self, instance: int) -> None:
+        env = self.instances.pop(instance).env
+        try:
+            getattr(env, "close", lambda: None)()
+        except Exception:
+            traceback.print_exc()
+
+    def _open(self, opening: pb.Open) -> None:
+        self._outbox.flush()
+        self._outbox.may_compress = opening.accepts_lz4
+        try:
+            init = {**self._hosting.init, **(unpack_value(opening.setup.init) or {})}
+            env, spaces = loading.build(self._hosting.simulator, init, opening.setup.render_mode)
+            description = self._describe(env, spaces.pack())
+        except Exception as error:
+            self._outbox.add_failure(opening.instance, pb.Failure.CANNOT_START, _explain(error))
+            return
+        # Shared between equal instances, so that their results batch together.
+        conformance = self._conformances.setdefault(description.spaces.SerializeToString(), Conformance(spaces))
+        self.instances[opening.instance] = _Instance(env, conformance, spaces.multi_agent)
+        self._outbox.reply.opened.add(instance=opening.instance, description=description)
+        self._outbox.receipt.answered.append(opening.instance)
+
+    def _describe(self, env: Any, spaces: pb.Spaces) -> pb.Description:
+        is_first = not self.instances  # Reading the memory map is too slow to repeat.
+        return pb.Description(
+            protocol_version=PROTOCOL_VERSION,
+            name=self._hosting.simulator,
+            spaces=spaces,
+            takes_any_form=True,
+            metadata=pack_value(prune(getattr(env, "metadata", {}), "metadata", {})),
+            render_mode=getattr(env, "render_mode", None),
+            max_episode_steps=getattr(getattr(env, "spec", None), "max_episode_steps", None),
+            recycle_after=self._hosting.recycle_after,
+            process_memory_bytes=psutil.Process().memory_full_info().uss if is_first else 0,
+            per_process=self._hosting.per_process,
+        )
+
+    def _reset(self, reset: pb.Reset) -> None:
+        instance, began = self.instances[reset.instance], perf_counter()
+        try:
+            seed = reset.seed if reset.HasField("seed") else None
+            outcome = instance.env.reset(seed=seed, options=unpack_value(reset.options))
+            observation, info = _expect(outcome, "reset", "observation", "info")
+            nothing = ({}, {}, {}) if instance.multi_agent else (0.0, False, False)
+            self._outbox.add_result(reset.instance, (observation, *nothing, info), True, began, instance.conformance)
+        except Exception as error:
+            self._fail(reset.instance, error)
+
+    def _step(self, steps: pb.Steps) -> None:
+        numbers, outbox = list(steps.instances), self._outbox
+        rows = Rows.parse(steps.form, steps.rows, len(numbers))
+        try:
+            actions = rows.values()
+        except RemoteSimError as error:
+            for number in numbers:
+                self._fail(number, error)
+            return
+        checked = None
+        for number, action in zip(numbers, actions):
+            instance = self.instances[number]
+            try:
+                if instance.conformance is not checked:
+                    instance.conformance.check_actions(rows)
+                    checked = instance.conformance
+                began = perf_counter()
+                result = instance.env.step(action)
+                if type(result) is not tuple or len(result) != 5:
+                    result = _expect(result, "step", "observation", "reward", "terminated", "truncated", "info")
+                if instance.multi_agent:
+                    is_over = result[2].get(EVERYONE) or result[3].get(EVERYONE)
+                else:
+                    is_over = result[2] or result[3]
+                if is_over:
+                    outbox.receipt.finished.append(number)
+                outbox.add_result(number, result, False, began, instance.conformance)
+            except Exception as error:
+                self._fail(number, error)
+
+    def _call(self, call: pb.Call) -> None:
+        self._outbox.flush()
+        try:
+            value = pack_value(_run_call(self.instances[call.instance].env, call), call.name)
+        except Exception as error:
+            self._fail(call.instance, error)
+        else:
+            self._outbox.reply.answers.add(instance=call.instance, value=value)
+            self._outbox.receipt.answered.append(call.instance)
+
+    def _fail(self, instance: int, error: Exception) -> None:
+        cause = pb.Failure.INVALID if isinstance(error, InvalidValueError) else pb.Failure.RAISED
+        self._outbox.add_failure(instance, cause, _explain(error))
+
+
+def _run_call(env: Any, call: pb.Call) -> Any:
+    name = call.name
+    if not name.isidentifier() or name.startswith("_") or name in ("reset", "step", "close"):
+        raise InvalidValueError(f"{name!r} is not a public attribute that may be called remotely")
+    if call.HasField("assign"):
+        value = unpack_value(call.assign)
+        if hasattr(env, "set_wrapper_attr"):
+            env.set_wrapper_attr(name, value)
+        else:
+            setattr(getattr(env, "unwrapped", env), name, value)
+        return None
+    found = env.get_wrapper_attr(name) if hasattr(env, "get_wrapper_attr") else getattr(env, name)
+    positional, named = unpack_value(call.arguments) or ((), {})
+    return found(*positional, **named) if callable(found) else found
+
+
+def _expect(outcome: Any, method: str, *names: str) -> tuple[Any, ...]:
+    is_sequence = isinstance(outcome, (tuple, list))
+    if is_sequence and len(outcome) == len(names):
+        return tuple(outcome)
+    got = f"{len(outcome)} values" if is_sequence else f"a {type(outcome).__name__}"
+    raise InvalidValueError(f"{method}() must return ({', '.join(names)}), but returned {got}")
+
+
+def _explain(error: Exception) -> str:
+    return str(error) if isinstance(error, RemoteSimError) else traceback.format_exc().rstrip()
