@@ -1,0 +1,171 @@
+"""Keeps one live link to each server of a target."""
+
+from __future__ import annotations
+
+import logging
+import queue
+import random
+import time
+from typing import Any
+
+import grpc
+
+from bridge.dialing import Dialer, error_from_rpc
+from bridge.link import Link
+from bridge.settings import Settings
+from bridge.targets import open_target, release_target
+from sim_protocol.errors import (
+    CapacityError,
+    ConfigError,
+    NoServerError,
+    ProtocolError,
+    RemoteSimError,
+    SimulatorStartError,
+)
+from sim_protocol.limits import PROTOCOL_VERSION
+from sim_protocol.rows import pack_value
+from sim_protocol.v1 import simulator_pb2 as pb
+from sim_protocol.v1.simulator_pb2_grpc import SimulatorStub
+
+log = logging.getLogger(__name__)
+
+_RETRY_S = 0.5
+_GREETING_S = 1.0
+
+
+class Fleet:
+    def __init__(self, settings: Settings, claim: pb.Claim | None = None) -> None:
+        self._settings, self._claim = settings, claim
+        self.setup = pb.Setup(render_mode=settings.render_mode)
+        if settings.init:
+            self.setup.init.CopyFrom(pack_value(settings.init, "init"))
+        self.target = open_target(settings)
+        try:
+            self.dialer = Dialer(settings, self.target.token)
+        except RemoteSimError:
+            release_target(self.target)
+            raise
+        self.connect_timeout_s = settings.connect_timeout_s or self.target.connect_timeout_s
+        self.inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self.links: dict[str, Link] = {}
+        self.problems: dict[str, Exception] = {}
+        self._retry_at: dict[str, float] = {}
+        self._ticked_at = time.monotonic()
+
+    def tick(self, now: float) -> None:
+        """Follows the target. A silent server is reported through the inbox, like a broken one."""
+        # Time in which this process itself was stalled says nothing about the servers.
+        elapsed, self._ticked_at = min(now - self._ticked_at, 0.5), now
+        listed = set(self.target.addresses())
+        for address in listed - self.links.keys():
+            if now >= self._retry_at.get(address, 0):
+                self.links[address] = Link(address, self.dialer, self.inbox)
+                if self._claim:
+                    self.links[address].send(pb.Request(claim=self._claim))
+        for address in self.problems.keys() - listed:
+            del self.problems[address], self._retry_at[address]
+        for address, link in list(self.links.items()):
+            link.is_listed = address in listed
+            link.silent_s, link.was_heard = 0.0 if link.was_heard else link.silent_s + elapsed, False
+            if link.silent_s > self._settings.heartbeat_timeout_s:
+                self.inbox.put((link, NoServerError(f"{address}: no heartbeat for {link.silent_s:.0f} s"), None))
+            elif not link.is_listed and not link.slots:
+                self.links.pop(address).close()
+
+    def drop(self, link: Link, problem: Exception, retry_s: float = _RETRY_S) -> None:
+        self.links.pop(link.address).close()
+        self.problems[link.address] = problem
+        self._retry_at[link.address] = time.monotonic() + retry_s
+
+    def usable(self) -> list[Link]:
+        return [link for link in self.links.values() if link.heartbeat and not link.is_leaving]
+
+    def is_greeting(self, now: float) -> bool:
+        """Some server is about to say how much room it has, so placing now would be lopsided."""
+        return any(
+            not link.heartbeat and link.address not in self.problems and now - link.opened_at < _GREETING_S
+            for link in self.links.values()
+        )
+
+    def shortage(self, needed: int) -> RemoteSimError:
+        usable, name = self.usable(), self._settings.target
+        lines = [str(problem) for address, problem in self.problems.items() if address not in {u.address for u in usable}]
+        for address, link in self.links.items():
+            if link not in usable and address not in self.problems:
+                lines.append(f"{address}: " + ("it is shutting down" if link.heartbeat else "no answer"))
+        if not usable:
+            lines.append(self.target.explain())
+        details = "".join(f"\n  {line}" for line in lines[-10:] if line)
+        if usable:
+            free = sum(max(link.free, 0) + len(link.slots) for link in usable)
+            return CapacityError(
+                f"needed {needed} instances of {name}, but {free} are free. "
+                f"Raise --capacity, add servers, or ask for fewer{details}"
+            )
+        kind = next((type(p) for p in self.problems.values() if isinstance(p, ProtocolError)), NoServerError)
+        return kind(f"no server of {name} can be used. Is `remote-sim serve` running there?{details}")
+
+    def connect(self, timeout_s: float | None = None) -> list[Link]:
+        """Waits for the servers that answer promptly. Only for use while no instance is held."""
+        deadline = time.monotonic() + (timeout_s or self.connect_timeout_s)
+        while True:
+            now = time.monotonic()
+            self.tick(now)
+            if self.usable() and (now > deadline or not (self.is_greeting(now) or self.target.is_starting())):
+                return self.usable()
+            if now > deadline:
+                raise self.shortage(1)
+            try:
+                link, news, _ = self.inbox.get(timeout=0.02)
+            except queue.Empty:
+                continue
+            link.taken += 1
+            if isinstance(news, Exception) and not link.is_closed:
+                self.drop(link, news)
+                if not self.links and isinstance(news, (ConfigError, ProtocolError)):
+                    raise news
+
+    def describe(self) -> pb.Description:
+        """Asks the emptiest server, and the others if it cannot tell."""
+        errors: list[RemoteSimError] = []
+        for link in sorted(self.connect(), key=lambda link: (-link.free, random.random())):
+            try:
+                description = self._describe_at(link)
+            except (NoServerError, SimulatorStartError) as error:
+                errors.append(error)
+                if len(errors) < 3:
+                    continue
+                break
+            if description.protocol_version != PROTOCOL_VERSION:
+                theirs = description.protocol_version
+                raise ProtocolError(f"{link.address} speaks protocol version {theirs}, not {PROTOCOL_VERSION}")
+            return description
+        raise errors[0]
+
+    def _describe_at(self, link: Link) -> pb.Description:
+        limit_s = self._settings.start_timeout_s or self._settings.max_call_s
+        with self.dialer.channel(link.address) as channel:
+            stub = SimulatorStub(channel)  # type: ignore[no-untyped-call]
+            call = stub.Describe.future(self.setup, timeout=limit_s, metadata=self.dialer.metadata)
+            began, has_said = time.monotonic(), False
+            while link.silent_s <= self._settings.heartbeat_timeout_s:
+                try:
+                    return call.result(timeout=0.25)  # type: ignore[no-any-return]
+                except grpc.FutureTimeoutError:
+                    self.tick(time.monotonic())
+                    if not has_said and (has_said := time.monotonic() - began > 10):
+                        log.warning("waiting for the simulator on %s to start", link.address)
+                except grpc.RpcError as error:
+                    if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
+                        late = f"the simulator on {link.address} did not start within {limit_s:g} s (`start_timeout_s`)"
+                        raise SimulatorStartError(late) from None
+                    raise error_from_rpc(error, link.address) from None
+        raise NoServerError(f"{link.address}: its heartbeats stopped")
+
+    def disconnect(self) -> None:
+        while self.links:
+            self.links.popitem()[1].close()
+
+    def close(self) -> None:
+        self.disconnect()
+        release_target(self.target)

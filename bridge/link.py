@@ -1,0 +1,80 @@
+"""One stream to one server. Its thread only reads, and hands each reply to the pool's thread."""
+
+from __future__ import annotations
+
+import copy
+import queue
+import threading
+import time
+from typing import Any
+
+import grpc
+
+from bridge.dialing import Dialer, error_from_rpc
+from sim_protocol.errors import NoServerError, ProtocolError
+from sim_protocol.framing import parse_reply
+from sim_protocol.limits import MAX_INSTANCES
+from sim_protocol.transport import SERVICE, is_loopback
+from sim_protocol.v1 import simulator_pb2 as pb
+
+
+class Link:
+    def __init__(self, address: str, dialer: Dialer, inbox: queue.SimpleQueue[Any]) -> None:
+        self.address, self.opened_at = address, time.monotonic()
+        self.is_near = is_loopback(address.rpartition(":")[0])
+        self.heartbeat: pb.Heartbeat | None = None
+        self.was_heard, self.silent_s = False, 0.0
+        self.is_listed, self.is_closed = True, False
+        self.avoid_until = 0.0
+        self.slots: dict[int, Any] = {}  # by instance number
+        self.instances_opened = 0
+        self.queued = self.taken = 0
+        self._requests: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        self._channel = dialer.channel(address)
+        run: Any = self._channel.stream_stream(f"/{SERVICE}/Run")
+        self._call = run(iter(self._requests.get, None), metadata=dialer.metadata)
+        self._reader = threading.Thread(target=self._read, args=(inbox,), daemon=True)
+        self._reader.start()
+
+    @property
+    def is_leaving(self) -> bool:
+        return not self.is_listed or (self.heartbeat is not None and self.heartbeat.load.draining)
+
+    @property
+    def free(self) -> int:
+        """Counts this stream's own instances as they are now, not as the last heartbeat saw them."""
+        beat = self.heartbeat
+        return beat.load.capacity - beat.load.used + beat.held - len(self.slots) if beat else 0
+
+    def send(self, request: pb.Request) -> None:
+        self._requests.put(request.SerializeToString())
+
+    def _read(self, inbox: queue.SimpleQueue[Any]) -> None:
+        error: Exception = NoServerError(f"{self.address}: it ended the stream")
+        try:
+            for data in self._call:
+                self.was_heard = True
+                reply, blocks = parse_reply(data)
+                if reply.HasField("heartbeat"):
+                    is_first, self.heartbeat = self.heartbeat is None, copy.copy(reply.heartbeat)
+                    reply.ClearField("heartbeat")
+                    # Heartbeats must not pile up while nobody polls.
+                    if not (is_first or blocks or reply.ByteSize()):
+                        continue
+                self.queued += 1
+                if self.queued - self.taken > 3 * min(self.instances_opened, MAX_INSTANCES) + 100:
+                    raise ProtocolError("it sends replies that were not asked for")
+                inbox.put((self, reply, blocks))
+        except grpc.RpcError as failure:
+            error = error_from_rpc(failure, self.address)
+        except ProtocolError as violation:
+            error = ProtocolError(f"{self.address}: {violation}")
+        inbox.put((self, error, None))
+
+    def close(self) -> None:
+        self.is_closed = True
+        self._call.cancel()
+        self._requests.put(None)
+        if self._reader is not threading.current_thread():
+            self._reader.join(1)
+        self._channel.close()
