@@ -89,7 +89,9 @@ class Fleet:
 
     def shortage(self, needed: int) -> RemoteSimError:
         usable, name = self.usable(), self._settings.target
-        lines = [str(problem) for address, problem in self.problems.items() if address not in {u.address for u in usable}]
+        lines = [
+            str(problem) for address, problem in self.problems.items() if address not in {u.address for u in usable}
+        ]
         for address, link in self.links.items():
             if link not in usable and address not in self.problems:
                 lines.append(f"{address}: " + ("it is shutting down" if link.heartbeat else "no answer"))
@@ -103,18 +105,25 @@ class Fleet:
                 f"Raise --capacity, add servers, or ask for fewer{details}"
             )
         kind = next((type(p) for p in self.problems.values() if isinstance(p, ProtocolError)), NoServerError)
-        return kind(f"no server of {name} can be used. Is `remote-sim serve` running there?{details}")
+        return kind(f"no server of {name} can be used:{details}")
 
     def connect(self, timeout_s: float | None = None) -> list[Link]:
         """Waits for the servers that answer promptly. Only for use while no instance is held."""
-        deadline = time.monotonic() + (timeout_s or self.connect_timeout_s)
+        began = last_hope = time.monotonic()
+        is_patient, has_said = not (timeout_s or self._settings.connect_timeout_s), False
         while True:
             now = time.monotonic()
             self.tick(now)
-            if self.usable() and (now > deadline or not (self.is_greeting(now) or self.target.is_starting())):
+            is_starting = self.target.is_starting()
+            if is_starting and is_patient and now - began < self._settings.server_wait_s:
+                last_hope = now
+            is_late = now - last_hope > (timeout_s or self.connect_timeout_s)
+            if self.usable() and (is_late or not (self.is_greeting(now) or is_starting)):
                 return self.usable()
-            if now > deadline:
+            if is_late:
                 raise self.shortage(1)
+            if is_starting and not has_said and (has_said := now - began > 10):
+                log.warning("waiting for %s to start. %s", self._settings.target, self.target.explain())
             try:
                 link, news, _ = self.inbox.get(timeout=0.02)
             except queue.Empty:

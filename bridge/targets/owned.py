@@ -45,7 +45,9 @@ class OwnedTarget(Target):
             raise ConfigError("to use TLS with a server that is started for you, give `tls_cert` and `tls_key` too")
         tls = {name: getattr(settings, name) for name in ("tls_cert", "tls_key", "tls_ca") if settings.tls_ca}
         self._environment = {
-            **{f"REMOTE_SIM_{key.upper()}": str(value) for key, value in {"capacity": MAX_INSTANCES, **options}.items()},
+            **{
+                f"REMOTE_SIM_{key.upper()}": str(value) for key, value in {"capacity": MAX_INSTANCES, **options}.items()
+            },
             TOKEN_VARIABLE: self.token,
             OWNER_VARIABLE: json.dumps({name: read_file(path, name).decode() for name, path in tls.items()}),
         }

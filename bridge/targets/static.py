@@ -28,3 +28,6 @@ class StaticTarget(Target):
 
     def addresses(self) -> list[str]:
         return self._addresses
+
+    def explain(self) -> str:
+        return "Check that `remote-sim serve` runs there, with a --host that this machine can reach."

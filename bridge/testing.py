@@ -1,0 +1,36 @@
+"""A pytest fixture that gives your own tests a simulator server.
+
+from bridge.testing import sim_server
+
+def test_boiler(sim_server):
+    env = RemoteSimEnv(sim_server("local://boiler:Boiler"))  # or "docker://boiler:latest"
+"""
+
+from __future__ import annotations
+
+import contextlib
+from pathlib import Path
+from typing import Any, Callable, Iterator
+
+import pytest
+
+from bridge.fleet import Fleet
+from bridge.settings import Settings
+
+
+@pytest.fixture
+def sim_server(tmp_path: Path) -> Iterator[Callable[..., dict[str, Any]]]:
+    """Starts a server and returns an env config for it, which other processes can use too."""
+    with contextlib.ExitStack() as cleanup:
+
+        def start(target: str, **config: Any) -> dict[str, Any]:
+            settings = Settings.parse(config, target=target if "://" in target else f"local://{target}")
+            fleet = cleanup.enter_context(contextlib.closing(Fleet(settings)))
+            fleet.describe()
+            token_file = tmp_path / f"token-{id(fleet)}"
+            token_file.touch(0o600)
+            token_file.write_text(fleet.target.token or "")
+            secret = {"token_file": str(token_file)} if fleet.target.token else {}
+            return {**config, "target": ",".join(fleet.links), **secret}
+
+        yield start

@@ -1,0 +1,10 @@
+namespace: rl
+resources:
+  - namespace.yaml
+  - simulator.yaml
+  - network-policy.yaml
+  - rbac.yaml
+images:
+  - name: simulator
+    newName: remote-sim  # Your simulator's image.
+    newTag: latest

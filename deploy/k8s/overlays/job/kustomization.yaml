@@ -1,0 +1,2 @@
+namespace: rl
+resources: [../runs, job.yaml]

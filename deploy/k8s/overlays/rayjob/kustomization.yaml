@@ -1,0 +1,3 @@
+# Needs the KubeRay operator.
+namespace: rl
+resources: [../runs, rayjob.yaml]

@@ -1,0 +1,3 @@
+FROM remote-sim
+COPY boiler.py .
+CMD ["boiler:Boiler"]
