@@ -60,12 +60,19 @@ class Exchange:
     def truncation(self, fault: Fault, latest: Result | None) -> Result | None:
         """With `on_lost="truncate"`, the step that stands in for a lost one."""
         is_loss = isinstance(fault.error, (InstanceLostError, SimulatorError))
-        if self.settings.on_lost != "truncate" or not is_loss or isinstance(fault.error, SimulatorStartError) or not latest:
+        if (
+            self.settings.on_lost != "truncate"
+            or not is_loss
+            or isinstance(fault.error, SimulatorStartError)
+            or not latest
+        ):
             return None
         observation, info = latest.value()[0], {LOST_KEY: str(fault.error)}
         if self.pool.spaces.multi_agent:
             flags = {"__all__": False}, {"__all__": True}
-            return Result.made_up(fault.slot, (observation, dict.fromkeys(observation, 0.0), *flags, {"__common__": info}))
+            return Result.made_up(
+                fault.slot, (observation, dict.fromkeys(observation, 0.0), *flags, {"__common__": info})
+            )
         return Result.made_up(fault.slot, (observation, 0.0, False, True, info))
 
     def call(self, calls: Sequence[pb.Call]) -> tuple[Any, ...]:

@@ -13,7 +13,11 @@ import psutil
 def granted_cpus(root: Path = Path("/")) -> float:
     limits = [float(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)]
     for folder in _cgroup_folders(root, "cpu"):
-        quota, period = _words(folder / "cpu.max") or [*_words(folder / "cpu.cfs_quota_us"), *_words(folder / "cpu.cfs_period_us")] or ("max", "")
+        quota, period = (
+            _words(folder / "cpu.max")
+            or [*_words(folder / "cpu.cfs_quota_us"), *_words(folder / "cpu.cfs_period_us")]
+            or ("max", "")
+        )
         if quota.isdigit():
             limits.append(int(quota) / int(period))
     return min(limits)

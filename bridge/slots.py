@@ -29,7 +29,12 @@ class State(enum.Enum):
     CLOSING = enum.auto()
 
 
-PHASES = {State.OPENING: Phase.START, State.RESETTING: Phase.RESET, State.STEPPING: Phase.STEP, State.CALLING: Phase.CALL}
+PHASES = {
+    State.OPENING: Phase.START,
+    State.RESETTING: Phase.RESET,
+    State.STEPPING: Phase.STEP,
+    State.CALLING: Phase.CALL,
+}
 
 
 class Slot:

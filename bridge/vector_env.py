@@ -117,7 +117,9 @@ class RemoteSimVectorEnv(VectorEnv):  # type: ignore[type-arg]
             self._needs_reset -= restarting
             self._awaited.update(ids)
 
-    def recv(self, min_ready: int = 1, timeout_s: float | None = None) -> tuple[Any, Any, Any, Any, Any, dict[str, Any]]:
+    def recv(
+        self, min_ready: int = 1, timeout_s: float | None = None
+    ) -> tuple[Any, Any, Any, Any, Any, dict[str, Any]]:
         """Waits for `min_ready` envs, then returns the ids of all that are ready and their results."""
         with self._exchange:
             if not (self._awaited or self._ready or self._faults):

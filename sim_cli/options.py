@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import re
 from typing import Any, Callable
@@ -21,7 +22,9 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), "-+.0123456789")
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), "-+.0123456789"
+)
 
 
 def parse_yaml(source: str | bytes) -> Any:
@@ -63,3 +66,15 @@ def takes_target(command: Callable[..., Any]) -> Callable[..., Any]:
         return command(env_config={**env, "target": target, **({"init": init} if init else {})}, **arguments)
 
     return with_env_config
+
+
+class Count(click.ParamType):  # type: ignore[type-arg]
+    """A whole number, also as 1e6 or 1_000_000."""
+
+    name = "integer"
+
+    def convert(self, value: Any, param: Any, ctx: Any) -> int:
+        with contextlib.suppress(ValueError):
+            if float(value) >= 1 and float(value).is_integer():
+                return int(float(value))
+        self.fail(f"{value!r} is not a whole number of at least 1", param, ctx)

@@ -52,4 +52,6 @@ def serve(simulator: str, grace: float, **given: Any) -> None:
         **tls,
         token=read_token(given["token_file"]),
     )
-    server.serve(hosting, listening, grace_s=grace, is_owned=bool(owner), on_ready=lambda at: click.echo(READY_LINE + at))
+    server.serve(
+        hosting, listening, grace_s=grace, is_owned=bool(owner), on_ready=lambda at: click.echo(READY_LINE + at)
+    )

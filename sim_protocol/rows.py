@@ -34,9 +34,7 @@ class Rows:
     def parse(cls, form: bytes, data: Any, count: int) -> Rows:
         layout = parse_layout(form)
         if len(data) != layout.size * count:
-            raise ProtocolError(
-                f"{count} rows of this form take {layout.size * count} bytes, but {len(data)} came"
-            )
+            raise ProtocolError(f"{count} rows of this form take {layout.size * count} bytes, but {len(data)} came")
         if layout.root.parts * count > MAX_PARTS_IN_BATCH:
             raise ProtocolError(f"a batch has over {MAX_PARTS_IN_BATCH:,} parts")
         return cls(layout, data, count)

@@ -40,7 +40,9 @@ class Describer:
         deadline = time.monotonic() + _SEAT_WAIT_S
         while not self._seats.take(self):
             if time.monotonic() > deadline:
-                raise CapacityError(f"1 instance is needed to read the spaces, and 0 of {self._seats.capacity} are free")
+                raise CapacityError(
+                    f"1 instance is needed to read the spaces, and 0 of {self._seats.capacity} are free"
+                )
             time.sleep(0.05)
         try:
             return self._build(setup, still_wanted)

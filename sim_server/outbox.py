@@ -91,9 +91,15 @@ class Outbox:
         for (_, is_reset, _), batch in self._batches.items():
             size = batch.layout.size * len(batch.instances)
             packed = self._compressed(batch.chunks, size)
-            chunks += (framing.block_header(len(packed)), packed) if packed else (framing.block_header(size), *batch.chunks)
+            chunks += (
+                (framing.block_header(len(packed)), packed) if packed else (framing.block_header(size), *batch.chunks)
+            )
             self.reply.results.add(
-                instances=batch.instances, form=batch.layout.form, reset=is_reset, seconds=batch.seconds, lz4=bool(packed)
+                instances=batch.instances,
+                form=batch.layout.form,
+                reset=is_reset,
+                seconds=batch.seconds,
+                lz4=bool(packed),
             )
             self.receipt.answered.extend(batch.instances)
             if not is_reset:

@@ -93,6 +93,7 @@ def serve(
 
         while not wake.wait(1):
             service.stats.tick()
+            _reap_orphans()
         for name in ("", SERVICE):
             healthy.set(name, health_pb2.HealthCheckResponse.NOT_SERVING)
         log.info("stopping; %d instances may finish their episodes", service.seats.used)
@@ -123,7 +124,9 @@ def _listen(service: Service, healthy: Any, listening: Listening, cleanup: conte
             port = server.add_secure_port(wanted, credentials) if credentials else server.add_insecure_port(wanted)
         except RuntimeError:
             more = ", or the TLS files are not a matching PEM certificate and key" if credentials else ""
-            raise ConfigError(f"cannot listen on {wanted}: the port is in use, or the host is not this one{more}") from None
+            raise ConfigError(
+                f"cannot listen on {wanted}: the port is in use, or the host is not this one{more}"
+            ) from None
         server.start()
         cleanup.callback(lambda: server.stop(0.5).wait(5))
         return join_address(listening.host, port)
@@ -155,6 +158,14 @@ def _await_end_of_input(then: Callable[[], None]) -> None:
 def _wait_until(condition: Callable[[], bool]) -> None:
     while not condition():
         time.sleep(0.02)
+
+
+def _reap_orphans() -> None:
+    """As a container's first process, the server inherits whatever its simulators leave behind."""
+    if sys.platform != "win32" and os.getpid() == 1:
+        with contextlib.suppress(ChildProcessError):
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass
 
 
 def _raise_descriptor_limit() -> None:

@@ -33,18 +33,27 @@ def choose_policies(config: Any, real: Spaces) -> str:
     return "one for each agent, since their spaces differ"
 
 
-def then_flatten(own: Any, multi_agent: bool, agents: Any, env: Any = None, spaces: Any = None, device: Any = None) -> Any:
-    return [*force_list(own(env, spaces, device) if own else None), FlattenObservations(multi_agent=multi_agent, agent_ids=agents)]
+def then_flatten(
+    own: Any, multi_agent: bool, agents: Any, env: Any = None, spaces: Any = None, device: Any = None
+) -> Any:
+    return [
+        *force_list(own(env, spaces, device) if own else None),
+        FlattenObservations(multi_agent=multi_agent, agent_ids=agents),
+    ]
 
 
 def add_flattening(config: Any, observed: Any, multi_agent: bool) -> bool:
     """`observed` is the space after the user's own connectors. The default model takes only vectors and images."""
     by_agent = observed.spaces if multi_agent else {None: observed}
-    unfit = [agent for agent, space in by_agent.items() if not (isinstance(space, spaces.Box) and len(space.shape) in (1, 3))]
+    unfit = [
+        agent for agent, space in by_agent.items() if not (isinstance(space, spaces.Box) and len(space.shape) in (1, 3))
+    ]
     for agent in unfit:
         _check_flat(by_agent[agent], "observation" if agent is None else inside("observation", agent))
     if unfit:
-        flatten = functools.partial(then_flatten, config._env_to_module_connector, multi_agent, unfit if multi_agent else None)
+        flatten = functools.partial(
+            then_flatten, config._env_to_module_connector, multi_agent, unfit if multi_agent else None
+        )
         config.env_runners(env_to_module_connector=flatten)
     return bool(unfit)
 
@@ -54,4 +63,6 @@ def _check_flat(space: Any, path: str) -> None:
         for key, member in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
             _check_flat(member, inside(path, key))
     elif not isinstance(space, ARRAY_SPACES):
-        raise ConfigError(f"{path} is a {type(space).__name__}, which RLlib's default model cannot take; give it a connector or a module")
+        raise ConfigError(
+            f"{path} is a {type(space).__name__}, which RLlib's default model cannot take; give it a connector or a module"
+        )

@@ -42,7 +42,9 @@ def env_config_of(config: Any) -> dict[str, Any]:
     if isinstance(creator, str) and _global_registry.contains(ENV_CREATOR, creator):
         creator = _global_registry.get(ENV_CREATOR, creator)
     if not callable(creator):
-        raise ConfigError(f"the env is {config.env!r}; use `config.environment(RemoteSimEnv, env_config={{'target': ...}})`")
+        raise ConfigError(
+            f"the env is {config.env!r}; use `config.environment(RemoteSimEnv, env_config={{'target': ...}})`"
+        )
     env = creator(EnvContext(config.env_config, worker_index=0))
     env.close()
     methods = ("reset", "step")

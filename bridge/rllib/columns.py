@@ -74,7 +74,9 @@ class ColumnRecorder(Recorder):
         self._episodes: dict[int, _Episode] = {}
         self._seen, self._drawn = _Log(), _Log()
         self._ready: tuple[Any, Any] | None = None
-        self._flattened = get_base_struct_from_space(view.observation_space) if only_flattens(runner._env_to_module) else None
+        self._flattened = (
+            get_base_struct_from_space(view.observation_space) if only_flattens(runner._env_to_module) else None
+        )
         self._action_struct, self._get_actions = get_base_struct_from_space(view.action_space), GetActions()
 
     def begin(self, slot: int, seed: int) -> None:

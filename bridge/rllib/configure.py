@@ -69,7 +69,10 @@ class _Configurer:
         self._adapt(description)
         checks.check_modules(config)
         beats = [link.heartbeat for link in self._fleet.connect() if link.heartbeat]
-        has_room = any(beat.load.used < beat.load.capacity for beat in beats) or description.load.used < description.load.capacity
+        has_room = (
+            any(beat.load.used < beat.load.capacity for beat in beats)
+            or description.load.used < description.load.capacity
+        )
         timing = probing.measure(config) if probe and has_room else sizing.ASSUMED
         facts = self._facts(description, beats, timing)
         sizes = sizing.size(facts)
@@ -106,13 +109,18 @@ class _Configurer:
             checks.check_policy_mapping(config, real.observation.spaces)
         elif config.is_multi_agent:
             raise ConfigError(f"the config is multi-agent, but {self._settings.target} is a single-agent simulator")
-        config.env_runner_cls = config.env_runner_cls or (RemoteSimMultiAgentEnvRunner if real.multi_agent else RemoteSimEnvRunner)
+        config.env_runner_cls = config.env_runner_cls or (
+            RemoteSimMultiAgentEnvRunner if real.multi_agent else RemoteSimEnvRunner
+        )
         callbacks = [kind for kind in force_list(config.callbacks_class) if kind is not RemoteSimCallback]
         config.callbacks_class = [RemoteSimCallback, *callbacks]
 
         specs = getattr(config._rl_module_spec, "rl_module_specs", None) or {"": config._rl_module_spec}
         default_class = config.get_default_rl_module_spec().module_class
-        if all(spec is None or (spec.module_class in (None, default_class) and not spec.catalog_class) for spec in specs.values()):
+        if all(
+            spec is None or (spec.module_class in (None, default_class) and not spec.catalog_class)
+            for spec in specs.values()
+        ):
             pipeline = config.build_env_to_module_connector(env=View(real).stand_in(1))
             own = [piece for piece in pipeline.connectors if type(piece).__name__ != "AgentToModuleMapping"]
             # The last pieces before the mapping to modules are RLlib's own, and keep the space as it is.
@@ -128,7 +136,9 @@ class _Configurer:
         is_evaluated = bool(config.evaluation_interval or config.evaluation_num_env_runners)
         by_episodes = config.evaluation_duration_unit == "episodes" and config.evaluation_duration != "auto"
 
-        chosen_by_user = {key: getattr(config, name) for key, name in (("runners", _RUNNERS), ("envs", _ENVS)) if self._is_given(name)}
+        chosen_by_user = {
+            key: getattr(config, name) for key, name in (("runners", _RUNNERS), ("envs", _ENVS)) if self._is_given(name)
+        }
         if _ENVS in self._evaluation_overrides():
             chosen_by_user["evaluation_envs"] = self._evaluation_overrides()[_ENVS]
         steps: int | None = _REPLAY_INSTANCES * sizing.MIN_FRAGMENT
@@ -159,7 +169,9 @@ class _Configurer:
             max_instances=settings.max_instances,
             local_memory_room=memory_room,
             evaluation_runners=max(config.evaluation_num_env_runners, 1) if is_evaluated else 0,
-            evaluation_episodes=config.evaluation_duration if by_episodes else 4 * max(config.evaluation_num_env_runners, 1),
+            evaluation_episodes=config.evaluation_duration
+            if by_episodes
+            else 4 * max(config.evaluation_num_env_runners, 1),
             extra_holders=int(bool(config.create_env_on_local_worker)),
             given=chosen_by_user,
         )
@@ -167,7 +179,9 @@ class _Configurer:
     def _batch_size(self) -> int:
         size = self._config._train_batch_size_per_learner or self._config.train_batch_size
         if not isinstance(size, int):
-            raise ConfigError("the train batch size holds a Tune search space; call `autoconfigure` on each variant instead")
+            raise ConfigError(
+                "the train batch size holds a Tune search space; call `autoconfigure` on each variant instead"
+            )
         return int(self._config.total_train_batch_size)
 
     def _fit_fragment(self) -> None:
@@ -182,10 +196,16 @@ class _Configurer:
             fitting = fragment if fragment == "auto" or config.minibatch_size else min(fragment, room)
             self._set(_FRAGMENT, Choice(fitting, "the v-trace horizon; one call fills at most one train batch"))
         elif fragment == "auto":
-            self._set(_FRAGMENT, Choice("auto", f"about {self._batch_size() // instances} steps; fast instances give more"))
+            self._set(
+                _FRAGMENT, Choice("auto", f"about {self._batch_size() // instances} steps; fast instances give more")
+            )
         else:
             batch = self._batch_size()
-            counts = range(config.num_envs_per_env_runner, 0, -1) if _ENVS in self._chosen else [config.num_envs_per_env_runner]
+            counts = (
+                range(config.num_envs_per_env_runner, 0, -1)
+                if _ENVS in self._chosen
+                else [config.num_envs_per_env_runner]
+            )
             envs = next((n for n in counts if sizing.fits_batch(batch, runners * n * fragment)), None)
             if envs is None:
                 nearest = " or ".join([*map(str, sizing.nearest_fragments(batch, instances, fragment)), "'auto'"])
@@ -201,9 +221,14 @@ class _Configurer:
     def _keep_update_ratio(self) -> None:
         """RLlib updates once a round however large it is, so each added instance needs an update too."""
         config = self._config
-        if config.num_envs_per_env_runner > 1 and isinstance(config._train_batch_size_per_learner or config.train_batch_size, int):
+        if config.num_envs_per_env_runner > 1 and isinstance(
+            config._train_batch_size_per_learner or config.train_batch_size, int
+        ):
             steps = config.get_rollout_fragment_length() * (config.num_env_runners + 1)
-            self._set("training_intensity", Choice(config.total_train_batch_size / steps, "as many updates a step as with one env"))
+            self._set(
+                "training_intensity",
+                Choice(config.total_train_batch_size / steps, "as many updates a step as with one env"),
+            )
 
     def _evaluation_overrides(self) -> dict[str, Any]:
         overrides = self._config.evaluation_config
@@ -230,9 +255,14 @@ class _Configurer:
         config = self._config
         steps_each = steps_in_round(config) / config.num_envs_per_env_runner / max(config.num_env_runners, 1)
         timeout = Choice(sizing.sample_timeout_s(timing, steps_each), "runners return before it, so nothing is dropped")
-        self._set("sample_timeout_s", Choice(None, "lockstep must not depend on the clock") if self._settings.lockstep else timeout)
+        self._set(
+            "sample_timeout_s",
+            Choice(None, "lockstep must not depend on the clock") if self._settings.lockstep else timeout,
+        )
         if config.evaluation_num_env_runners:
-            self._set("evaluation_sample_timeout_s", Choice(max(sizing.sample_timeout_s(timing, 1000), 120.0), timeout.why))
+            self._set(
+                "evaluation_sample_timeout_s", Choice(max(sizing.sample_timeout_s(timing, 1000), 120.0), timeout.why)
+            )
         # An iteration then waits for a restarted runner, instead of returning with nothing learned.
         config.min_sample_timesteps_per_iteration = config.min_sample_timesteps_per_iteration or 1
         if not self._is_given("delay_between_env_runner_restarts_s"):

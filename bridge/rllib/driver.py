@@ -36,7 +36,10 @@ class RemoteSimCallback(RLlibCallback):
                 group.remote_sim = Dispatcher(group, config)
 
     def on_train_result(self, *, algorithm: Any, result: Any, **kwargs: Any) -> None:
-        for section, config in ((result, algorithm.config), (result.get(EVALUATION_RESULTS, {}), algorithm.evaluation_config)):
+        for section, config in (
+            (result, algorithm.config),
+            (result.get(EVALUATION_RESULTS, {}), algorithm.evaluation_config),
+        ):
             own = section.get(ENV_RUNNER_RESULTS, {}).get(RESULTS_KEY)
             if own and own["runner_s"] > 0:
                 own["utilisation"] = min(own["simulator_busy_s"] / max(own["simulator_held_s"], 1e-9), 1.0)
@@ -71,7 +74,9 @@ class Dispatcher:
         self._rounds, self._delivered = itertools.count(), 0
         self._foreach = group.foreach_env_runner
         group.foreach_env_runner = functools.partial(self._call, self._foreach)
-        group.foreach_env_runner_async_fetch_ready = functools.partial(self._call, group.foreach_env_runner_async_fetch_ready)
+        group.foreach_env_runner_async_fetch_ready = functools.partial(
+            self._call, group.foreach_env_runner_async_fetch_ready
+        )
         group.stop = self._stop
 
     def _call(self, original: Callable[..., Any], func: Any, *args: Any, **kwargs: Any) -> Any:

@@ -130,7 +130,9 @@ class LiveRecorder(Recorder):
     def _values(self, results: Sequence[Result], batch: Batch) -> list[Any]:
         observations = unbatch(self._view.to_policy(batch.observations(self._view.real.observation)))
         rewards, terminated, truncated = batch.outcomes()
-        return list(zip(observations, rewards, terminated.tolist(), truncated.tolist(), batch.values(batch.pieces(INFO))))
+        return list(
+            zip(observations, rewards, terminated.tolist(), truncated.tolist(), batch.values(batch.pieces(INFO)))
+        )
 
     def _add(self, episode: Any, is_reset: bool, value: Any, drawn: Any) -> None:
         observation, reward, terminated, truncated, info = value
@@ -139,7 +141,13 @@ class LiveRecorder(Recorder):
         else:
             action, outputs = drawn
             episode.add_env_step(
-                observation, action, reward, info, terminated=terminated, truncated=truncated, extra_model_outputs=outputs
+                observation,
+                action,
+                reward,
+                info,
+                terminated=terminated,
+                truncated=truncated,
+                extra_model_outputs=outputs,
             )
 
     def _random_actions(self, episodes: list[Any]) -> Any:
@@ -172,7 +180,13 @@ class MultiAgentRecorder(LiveRecorder):
         else:
             actions, outputs = drawn
             episode.add_env_step(
-                observations, actions, rewards, infos, terminateds=terminated, truncateds=truncated, extra_model_outputs=outputs
+                observations,
+                actions,
+                rewards,
+                infos,
+                terminateds=terminated,
+                truncateds=truncated,
+                extra_model_outputs=outputs,
             )
 
     def _random_actions(self, episodes: list[Any]) -> Any:

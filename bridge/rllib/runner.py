@@ -145,14 +145,24 @@ class _Runner:
 
     def brief(self, briefing: Briefing) -> None:
         self.briefing, self.reset_options, self.steps_delivered = briefing, briefing.reset_options, 0
-        self.seeds.continue_from(briefing.seed_floor, steps_in_round(self.config) + 2 * self.config.num_envs_per_env_runner)
+        self.seeds.continue_from(
+            briefing.seed_floor, steps_in_round(self.config) + 2 * self.config.num_envs_per_env_runner
+        )
 
-    def sample(self, *, num_timesteps: Any = None, num_episodes: Any = None, force_reset: bool = False, **kwargs: Any) -> Any:
+    def sample(
+        self, *, num_timesteps: Any = None, num_episodes: Any = None, force_reset: bool = False, **kwargs: Any
+    ) -> Any:
         self._is_round, self._force_reset = num_timesteps is None and num_episodes is None, force_reset
         return super().sample(num_timesteps=num_timesteps, num_episodes=num_episodes, **kwargs)  # type: ignore[misc]
 
     def _sample(
-        self: Any, *, explore: bool, num_timesteps: Any = None, num_episodes: Any = None, random_actions: bool = False, **_: Any
+        self: Any,
+        *,
+        explore: bool,
+        num_timesteps: Any = None,
+        num_episodes: Any = None,
+        random_actions: bool = False,
+        **_: Any,
     ) -> list[Any]:
         began, scheduler, mode = time.monotonic(), self._schedule(), Mode(explore, random_actions)
         episodes = math.inf if self._is_round or num_episodes is None else num_episodes

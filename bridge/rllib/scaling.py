@@ -36,7 +36,12 @@ def fit_replicas(settings: Settings, instances: int, per_pod: int, ready_pods: i
     scale_up(settings, replicas)
     if not settings.max_replicas and replicas > ready_pods:
         command = import_with_extra("bridge.targets.k8s_scaler", "k8s").scale_command(settings.target, replicas)
-        log.info("training could use %d pods, and %d are ready. Set `max_replicas`, or run: %s", replicas, ready_pods, command)
+        log.info(
+            "training could use %d pods, and %d are ready. Set `max_replicas`, or run: %s",
+            replicas,
+            ready_pods,
+            command,
+        )
     return replicas
 
 

@@ -130,7 +130,10 @@ class Scheduler:
         most = len(self._runs) if self._pool.description.per_process <= 1 else (self._pool.held + 1) // 2
         if len(self._backlog) < max(most, 1):
             self._poll(0 if self._backlog else _POLL_S)
-        return [self._backlog.popleft() for _ in range(int(min(len(self._backlog), max(most, 1), math.ceil(min(room, 1e9)))))]
+        return [
+            self._backlog.popleft()
+            for _ in range(int(min(len(self._backlog), max(most, 1), math.ceil(min(room, 1e9)))))
+        ]
 
     def _take_in_lockstep(self) -> list[Any]:
         if len(self._backlog) < len(self._runs):
@@ -178,7 +181,9 @@ class Scheduler:
         if not self._whole:
             self._quota.own += units
         if capped and not self._settings.max_episode_steps:
-            self._warn(f"an episode was cut off after {self._step_cap:.0f} steps; set `max_episode_steps` to change that")
+            self._warn(
+                f"an episode was cut off after {self._step_cap:.0f} steps; set `max_episode_steps` to change that"
+            )
         for slot in self.recorder.observe(results, batch, capped, self._mode):
             run = self._end(slot)
             self.durations[run.journal.seed] = time.monotonic() - run.began
@@ -228,7 +233,9 @@ class Scheduler:
         self.counts["episodes_penalised"] += 1
         if not self._pool.spaces.multi_agent:
             return Result.made_up(latest.slot, (observation, penalty, True, False, info))
-        actors = {agent: own for agent, own in observation.items() if not (terminated.get(agent) or truncated.get(agent))}
+        actors = {
+            agent: own for agent, own in observation.items() if not (terminated.get(agent) or truncated.get(agent))
+        }
         rewards, infos = dict.fromkeys(actors, penalty), dict.fromkeys(actors, info)
         return Result.made_up(latest.slot, (actors, rewards, {"__all__": True}, {}, infos))
 

@@ -105,7 +105,9 @@ def size(facts: Facts) -> Sizes:
     sizes = Sizes(runners, envs, evaluation)
     needs = f"{max(runners.value, 1)} runners x {envs.value} envs" + (f" + {kept} for evaluation" if kept else "")
     if facts.max_instances and sizes.total(facts) > facts.max_instances:
-        raise ConfigError(f"needed {sizes.total(facts)} instances ({needs}), but `max_instances` is {facts.max_instances}")
+        raise ConfigError(
+            f"needed {sizes.total(facts)} instances ({needs}), but `max_instances` is {facts.max_instances}"
+        )
     if facts.capacity is not None and sizes.total(facts) > facts.capacity:
         raise CapacityError(
             f"needed {sizes.total(facts)} instances ({needs}), but {facts.capacity} are free. "

@@ -1,0 +1,89 @@
+"""`remote-sim play`."""
+
+from __future__ import annotations
+
+import contextlib
+import statistics
+from typing import Any
+
+import click
+import imageio
+import numpy as np
+
+import sim_cli.quiet_ray  # noqa: F401
+
+# isort: split
+from bridge.env import RemoteSimEnv
+from bridge.rllib.multi_agent_env import RemoteSimMultiAgentEnv
+from bridge.rllib.policy import Policy, load_policy
+from bridge.rllib.runner import DEFAULT_STEP_CAP
+from sim_cli.options import Count, takes_target
+from sim_protocol.errors import ConfigError
+
+# What the policy was trained on carries over. How its servers were reached does not.
+_KEPT_KEYS = ("init", "reset_options")
+
+
+@click.command()
+@click.argument("checkpoint")
+@takes_target
+@click.option("--episodes", default=5, type=Count())
+@click.option("--seed", default=0, type=click.IntRange(0), help="Of the first episode.")
+@click.option("--max-steps", default=DEFAULT_STEP_CAP, type=Count(), help="Cut an episode off after so many.")
+@click.option("--explore", is_flag=True, help="Sample actions, as in training.")
+@click.option("--video", type=click.Path(dir_okay=False), help="Record to this .mp4 or .gif file.")
+def play(
+    checkpoint: str,
+    env_config: dict[str, Any],
+    episodes: int,
+    seed: int,
+    max_steps: int,
+    explore: bool,
+    video: str | None,
+) -> None:
+    """Run the policy in CHECKPOINT, or in a run's folder, on TARGET."""
+    if video and not video.lower().endswith((".mp4", ".gif")):
+        raise click.BadParameter("it must end in .mp4 or .gif", param_hint="--video")
+    policy = load_policy(checkpoint, explore=explore)
+    config = {**{key: policy.env_config.get(key) for key in _KEPT_KEYS}, **env_config}
+    config["init"] = {**(policy.env_config.get("init") or {}), **env_config.get("init", {})}
+    if video:
+        config["render_mode"] = "rgb_array"
+    with contextlib.ExitStack() as cleanup:
+        env = cleanup.enter_context((RemoteSimMultiAgentEnv if policy.spaces.multi_agent else RemoteSimEnv)(config))
+        writer = cleanup.enter_context(_open_video(video, env.metadata.get("render_fps", 30))) if video else None
+        returns = []
+        for episode in range(episodes):
+            total, steps = _run_episode(env, policy, seed + episode, max_steps, writer)
+            returns.append(total)
+            click.echo(f"episode {episode + 1}: return {total:.2f} in {steps} steps")
+    click.echo(f"mean return {statistics.fmean(returns):.2f}, deviation {statistics.pstdev(returns):.2f}")
+
+
+def _open_video(path: str, fps: float) -> Any:
+    timing = {"duration": 1000 / fps} if path.lower().endswith(".gif") else {"fps": fps, "macro_block_size": 2}
+    try:
+        return imageio.v2.get_writer(path, **timing)
+    except OSError as error:
+        raise ConfigError(f"cannot write {path}: {error}") from None
+
+
+def _run_episode(env: Any, policy: Policy, seed: int, max_steps: int, writer: Any) -> tuple[float, int]:
+    observation, _ = env.reset(seed=seed)
+    policy.reset()
+    total, steps, reward, is_over = 0.0, 0, 0.0, False
+    while not is_over and steps < max_steps:
+        if writer:
+            frame = env.render()
+            if getattr(frame, "ndim", 0) != 3:
+                raise ConfigError("a video needs render() to return an RGB array when render_mode is 'rgb_array'")
+            writer.append_data(frame)
+        outcome = observation, reward, terminated, truncated, _ = env.step(policy(observation, reward))
+        steps += 1
+        if policy.spaces.multi_agent:
+            total += sum(outcome[1].values())
+            is_over = terminated.get("__all__") or truncated.get("__all__")
+            observation = {a: own for a, own in observation.items() if not (terminated.get(a) or truncated.get(a))}
+        else:
+            total, is_over = total + np.asarray(reward).item(), terminated or truncated
+    return total, steps

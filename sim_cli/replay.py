@@ -1,0 +1,47 @@
+"""`remote-sim replay`."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+import click
+
+from bridge.batch import Batch
+from bridge.finite import find_non_finite
+from bridge.journal import load_fault, recorded_actions
+from bridge.pool import Pool
+from bridge.settings import Settings
+from bridge.slots import Fault
+from sim_cli.options import takes_target
+from sim_protocol.errors import InvalidValueError
+from sim_protocol.rows import Rows
+
+
+@click.command()
+@click.argument("fault_file")
+@takes_target
+def replay(fault_file: str, env_config: dict[str, Any]) -> None:
+    """Give TARGET the seed, options and actions in FAULT_FILE. Exits with 1 if the fault comes again."""
+    record = load_fault(fault_file)
+    settings = Settings.parse(env_config, init={**(record["init"] or {}), **env_config.get("init", {})})
+    click.echo(f"seed {record['seed']}, options {record['options']}")
+    with contextlib.closing(Pool(settings, 1)) as pool:
+        pool.reset(0, record["seed"], record["options"])
+        _await_outcome(pool, "the reset")
+        steps = 0
+        for steps, action in enumerate(recorded_actions(record), 1):
+            pool.step([0], Rows.of(action))
+            _await_outcome(pool, f"step {steps}, with the action {action!r}")
+    cut = "" if record["is_whole"] else " The episode was too long to be recorded to its end."
+    click.echo(f"{steps} steps ran without a fault.{cut} The recorded one was:\n{record['error']}")
+
+
+def _await_outcome(pool: Pool, what: str) -> None:
+    events: Any = []
+    while not events:
+        events = pool.poll(60)
+    if isinstance(events[0], Fault):
+        raise type(events[0].error)(f"at {what}: {events[0].error}")
+    if bad := find_non_finite(Batch(events), allow_infinite_observations=False):
+        raise InvalidValueError(f"at {what}: {bad[0]}")
