@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import marshal
 import mmap
+import select
 import socket
 import struct
 from typing import Any, Iterator, List, NamedTuple, Tuple
@@ -16,6 +17,7 @@ from sim_protocol.flatten import LENT_BYTES
 
 # Large replies cross in shared memory where there is any. Only the pages in use cost memory.
 SHARED_BYTES = 32 << 20
+_READ_BYTES = 256 << 10
 _LENGTH = struct.Struct("<I")
 _HEADER = struct.Struct("<II?")  # receipt size, reply size, whether the reply is in shared memory
 
@@ -36,11 +38,16 @@ class WorkerEnd:
     def __init__(self, connection: socket.socket, shared: mmap.mmap | None) -> None:
         connection.setblocking(True)
         connection.set_inheritable(False)
-        self._socket, self._reader, self._shared = connection, connection.makefile("rb"), shared
+        self._socket, self._shared = connection, shared
 
     def requests(self) -> Iterator[bytes]:
-        while len(header := self._reader.read(_LENGTH.size)) == _LENGTH.size:
-            yield self._reader.read(_LENGTH.unpack(header)[0])
+        unread = bytearray()
+        # A blocked recv() would also be woken, for nothing, whenever the server reads a reply.
+        while select.select([self._socket], [], []) and (data := self._socket.recv(_READ_BYTES)):
+            unread += data
+            while len(unread) >= _LENGTH.size and len(unread) >= (end := _LENGTH.size + _LENGTH.unpack_from(unread)[0]):
+                yield bytes(unread[_LENGTH.size : end])
+                del unread[:end]
 
     def send(self, receipt: Receipt, chunks: list[Any]) -> None:
         summary, size, shared = marshal.dumps(tuple(receipt)), sum(map(len, chunks)), self._shared
@@ -77,7 +84,7 @@ class ServerEnd:
 
     def receive(self) -> list[tuple[Receipt, bytes]]:
         """Reads once, and returns the replies that this completes."""
-        data = self.socket.recv(1 << 18)
+        data = self.socket.recv(_READ_BYTES)
         if not data:
             raise EOFError
         unread, replies = self._unread, []

@@ -1,0 +1,102 @@
+import numpy as np
+import pytest
+from pettingzoo.classic import rps_v2, tictactoe_v3
+
+from bridge import ConfigError, RemoteSimEnv, RemoteSimMultiAgentEnv, autoconfigure, load_policy
+from tests.helpers import assert_identical
+from tests.rllib.common import base_config
+
+PARALLEL = "local://pettingzoo.classic.rps_v2:parallel_env"
+TURN_BASED = "local://examples.nim:Nim"
+RELAY = "local://tests.sims:Relay"
+
+
+def test_a_parallel_game_is_identical(closing):
+    remote, local = closing(RemoteSimMultiAgentEnv(PARALLEL)), rps_v2.parallel_env()
+    assert_identical(remote.reset(seed=0), local.reset(seed=0))
+    while local.agents:
+        actions = {agent: local.action_space(agent).sample() for agent in local.agents}
+        observations, rewards, terminated, truncated, infos = remote.step(actions)
+        assert (terminated.pop("__all__"), truncated.pop("__all__")) == (False, local.aec_env.unwrapped.num_moves == 14)
+        expected = local.step(actions)
+        assert_identical((observations, rewards, terminated, truncated, infos), tuple(map(dict, expected)))
+    with pytest.raises(ConfigError, match="use RemoteSimMultiAgentEnv"):
+        RemoteSimEnv(PARALLEL)
+
+
+def test_a_turn_based_game_gives_every_player_its_last_word(closing):
+    env, local = closing(RemoteSimMultiAgentEnv("local://pettingzoo.classic.tictactoe_v3:env")), tictactoe_v3.env()
+    observations, _ = env.reset(seed=0)
+    local.reset(seed=0)
+    for square in (0, 3, 1, 4, 2):
+        assert_identical(observations, {local.agent_selection: local.last()[0]})
+        observations, rewards, terminated, _, _ = env.step({local.agent_selection: square})
+        local.step(square)
+    assert (rewards, set(terminated.values())) == ({"player_1": 1, "player_2": -1}, {True})
+
+
+def agent_totals(chunks):
+    totals = {}
+    for chunk in chunks:
+        for agent, own in chunk.agent_episodes.items():
+            steps, gained = totals.setdefault(chunk.id_, {}).get(agent, (0, 0))
+            totals[chunk.id_][agent] = (steps + len(own), gained + own.get_return())
+    return [totals[chunk.id_] for chunk in chunks if chunk.is_terminated]
+
+
+def test_agents_join_and_leave_across_fragments_and_faults(runner, tmp_path):
+    own = runner(base_config(RELAY, init={"crash_one_in": 4}, fault_dir=tmp_path).debugging(seed=0))
+    chunks = [chunk for _ in range(40) for chunk in own.sample(num_timesteps=7)]
+    finished = agent_totals(chunks)
+    assert len(finished) > 10
+    assert all(total == {"early": (5, 5), "steady": (8, 8), "late": (6, 6)} for total in finished)
+    for chunk in chunks:
+        assert chunk.env_t == 3 if chunk.custom_data.get("lost") else not chunk.is_truncated
+        for part in chunk.agent_episodes.values():
+            assert (part.get_observations()[1:, 1] - 1).tolist() == part.get_actions().tolist()
+    assert own.get_metrics()["episode_return_mean"].peek() == 19
+
+
+def test_turns_survive_being_cut_anywhere(runner):
+    own = runner(base_config(TURN_BASED))
+    chunks = [chunk for size in np.random.default_rng(0).integers(1, 9, 80) for chunk in own.sample(num_timesteps=size)]
+    finished = agent_totals(chunks)
+    assert len(finished) > 10
+    assert all(sorted(gained for _, gained in total.values()) == [-1, 1] for total in finished)
+
+
+def test_a_crash_penalises_the_agents_that_acted(runner, tmp_path):
+    own = runner(base_config(RELAY, init={"crash_one_in": 1}, crash_penalty=-9, fault_dir=tmp_path))
+    assert agent_totals(own.sample(num_episodes=2)) == [{"early": (4, -6), "steady": (4, -6), "late": (2, -8)}] * 2
+
+
+@pytest.mark.parametrize(
+    ("target", "runners"), [(TURN_BASED, 1), (RELAY, 0), (PARALLEL, 0), ("local://tests.sims:rllib_pair", 0)]
+)
+def test_ppo_trains(target, runners, build, closing, tmp_path):
+    config = base_config(target).environment(RemoteSimMultiAgentEnv)
+    algorithm = build(config.env_runners(num_env_runners=runners, num_envs_per_env_runner=2))
+    for _ in range(2):
+        result = algorithm.train()
+    assert (result["env_runners"]["num_env_steps_sampled"], "shared" in result["learners"]) == (200, True)
+    env = closing(RemoteSimMultiAgentEnv(target))
+    observations, _ = env.reset(seed=0)
+    actions = load_policy(algorithm.save_to_path(tmp_path))(observations)
+    assert actions.keys() == observations.keys()
+    assert all(action in env.get_action_space(agent) for agent, action in actions.items())
+
+
+def test_the_env_works_in_the_stock_runner(ray_cluster, cleanup):
+    config = base_config("local://tests.sims:rllib_pair").environment(RemoteSimMultiAgentEnv)
+    config.multi_agent(policies={"p"}, policy_mapping_fn=lambda *_: "p").env_runners(num_env_runners=0)
+    cleanup.callback((algorithm := config.build_algo()).stop)
+    assert algorithm.train()["env_runners"]["num_env_steps_sampled"] == 200
+
+
+def test_an_unknown_policy_id_is_named_before_and_during_sampling(runner):
+    config = base_config(RELAY).multi_agent(policies={"p", "q"}, policy_mapping_fn=lambda agent, _: agent)
+    with pytest.raises(ConfigError, match=r"maps the agent 'early' to 'early', but the policies are \['p', 'q'\]"):
+        autoconfigure(config)
+    config.multi_agent(policy_mapping_fn=lambda agent, episode: "typo" if episode and episode.env_t else "p")
+    with pytest.raises(ConfigError, match="maps the agent 'late' to 'typo'"):
+        runner(config.multi_agent(policies={"p"})).sample()

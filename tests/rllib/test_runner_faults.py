@@ -1,0 +1,166 @@
+"""Faults as one runner meets them. Each test also checks the data."""
+
+import signal
+import threading
+import time
+
+import numpy as np
+import pytest
+
+from benchmarks.proxy import Proxy
+from bridge import InvalidValueError, NoServerError, SimulatorCrashError, SimulatorError, SimulatorStartError
+from bridge.rllib.columns import ColumnRecorder
+from tests.helpers import cli, free_port
+from tests.rllib.common import assert_replays, base_config
+from tests.rllib.test_data import RECORDERS, using
+
+
+@pytest.fixture
+def config(tmp_path):
+    return lambda target, **more: base_config(target, fault_dir=tmp_path / "faults", **more)
+
+
+def collect(own, calls, size=100):
+    return [chunk for _ in range(calls) for chunk in own.sample(num_timesteps=size)]
+
+
+def health(own):
+    return {name: stats.peek() for name, stats in own.get_metrics()["remote_sim"].items()}
+
+
+@RECORDERS
+def test_every_kind_of_worker_fault_costs_only_the_rest_of_its_episode(recorder, config, runner, caplog):
+    faults = ["raise", "segfault", "kill", "exit", "sleep", "spin", "nan", "flood"]
+    made = config("local://tests.sims:Flaky", init={"faults": faults}, step_timeout_s=1).debugging(seed=0)
+    own = runner(using(recorder, made), envs=6)
+    chunks = collect(own, 25)
+    finished = [parts for parts in assert_replays(chunks).values() if parts[-1].is_terminated]
+    lost = [chunk for chunk in chunks if chunk.custom_data.get("lost")]
+    assert lost and all(chunk.is_truncated and chunk.t < 3 for chunk in lost)
+    metrics = own.get_metrics()
+    assert metrics["remote_sim"]["episodes_lost"].peek() >= max(len(lost), 25)
+    assert metrics["num_episodes"].peek() == len(finished)
+    assert metrics["episode_len_min"].peek() >= 3
+    assert len(caplog.records) < 12
+
+
+def test_a_fault_can_be_replayed(config, runner, puppet_server, tmp_path, caplog):
+    options = {"fault": "raise", "at": 4, "on": 2}
+    collect(runner(config(puppet_server.address, reset_options=options, init={"length": 8})), 3)
+    file = sorted((tmp_path / "faults").iterdir())[0]
+    assert "remote-sim replay " in caplog.text
+    again = cli("replay", file, puppet_server.address)
+    assert again.returncode == 1
+    assert "at step 4, with the action np.int32(2)" in again.stderr and "the solver diverged" in again.stderr
+    assert "4 steps ran without a fault" in cli("replay", file, "local://tests.sims:Counter").stdout
+
+
+@RECORDERS
+def test_a_crash_can_end_the_episode_with_a_penalty(recorder, config, runner, puppet_server):
+    options = {"fault": "segfault", "at": 2, "on": 2}
+    made = config(puppet_server.address, reset_options=options, crash_penalty=-50, init={"length": 5})
+    own = runner(using(recorder, made))
+    episodes = own.sample(num_episodes=20)
+    crashed = [episode for episode in episodes if episode.get_actions(1) == 2]
+    assert crashed and all((len(e), e.get_rewards(-1), e.is_terminated) == (2, -50, True) for e in crashed)
+    assert_replays([episode for episode in episodes if episode not in crashed], length=5)
+    assert own.get_metrics()["episode_return_min"].peek() <= -49
+
+
+@pytest.mark.parametrize(
+    ("fault", "error", "message"),
+    [
+        ("raise", SimulatorError, "(?s)in a row.*in misbehave.*diverged"),
+        ("segfault", SimulatorCrashError, "(?s)in a row.*SIGSEGV"),
+        ("nan", InvalidValueError, r"(?s)127\.0\.0\.1:\d+.*observation\[2\] is nan"),
+    ],
+)
+@pytest.mark.parametrize("packing", [1, 4])
+def test_a_simulator_that_keeps_failing_stops_the_run(fault, error, message, packing, config, runner):
+    own = runner(config(f"local://tests.sims:Puppet?per_process={packing}", reset_options={"fault": fault, "at": 3}))
+    with pytest.raises(error, match=message):
+        collect(own, 100)
+
+
+def test_a_simulator_that_never_resets_stops_the_run_soon(config, runner, puppet_server):
+    with pytest.raises(SimulatorError, match="diverged"):
+        runner(config(puppet_server.address, reset_options={"in_reset": "raise"})).sample()
+
+
+def test_one_that_cannot_be_reset_twice_is_replaced(config, runner, puppet_server):
+    assert_replays(
+        collect(runner(config(puppet_server.address, init={"on_reset": "once", "length": 20})), 3), length=20
+    )
+
+
+def test_a_withdrawn_licence_is_retried_with_back_off(config, runner, tmp_path):
+    own = runner(config("local://tests.sims:Licensed", init={"folder": str(tmp_path)}, server_wait_s=6), envs=1)
+    chunks = collect(own, 1)
+    (tmp_path / "refuse").touch()
+    threading.Timer(3, (tmp_path / "refuse").unlink).start()
+    assert_replays(chunks + collect(own, 2))
+    gaps = np.diff(np.loadtxt(tmp_path / "refusals"))
+    assert 1 <= len(gaps) <= 4 and gaps[-1] > 0.45
+    (tmp_path / "refuse").touch()
+    with pytest.raises(SimulatorStartError, match=r"(?s)no simulator has run for 6 s.*no licence is available"):
+        collect(own, 2)
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP, "network"])
+def test_a_lost_server_truncates_even_with_a_penalty(how, config, runner, serve, cleanup):
+    servers = [serve("tests.sims:Counter", "--init={length: 1000000, step_s: 0.005}") for _ in range(2)]
+    proxy = cleanup.enter_context(Proxy(servers[0].address, round_trip_s=0.05))
+    own = runner(config([proxy.address, servers[1].address], crash_penalty=-50, heartbeat_timeout_s=1.5))
+    chunks = collect(own, 3)
+    if how == "network":
+        proxy.is_dropping = True
+    else:
+        servers[0].process.send_signal(how)
+    while servers[1].status().load.used < 4:
+        chunks += collect(own, 1)
+    assert len(assert_replays(chunks + collect(own, 3), length=10**6)) == 6
+    assert (health(own)["episodes_lost"], any(chunk.is_terminated for chunk in chunks)) == (2, False)
+
+
+def test_with_every_server_gone_training_waits_and_then_says_why(config, runner, serve):
+    port = free_port()
+    first = serve("tests.sims:Counter", port=port)
+    own = runner(config(first.address, server_wait_s=5))
+    chunks, returned = collect(own, 1), []
+    first.process.kill()
+    threading.Timer(1, lambda: returned.append(serve("tests.sims:Counter", port=port))).start()
+    assert_replays(chunks + collect(own, 2))
+    returned[0].process.kill()
+    began = time.monotonic()
+    with pytest.raises(NoServerError, match=rf"(?s)no simulator has run for 5 s.*127.0.0.1:{port}"):
+        collect(own, 2)
+    assert time.monotonic() - began >= 5
+
+
+def test_a_draining_server_loses_no_episode(config, runner, serve):
+    old, new = (serve("tests.sims:Counter", "--init=step_s=0.002") for _ in range(2))
+    own = runner(config([old.address, new.address]))
+    chunks = collect(own, 1)
+    old.process.terminate()
+    while old.process.poll() is None:
+        chunks += collect(own, 1)
+    assert_replays(chunks)
+    assert (health(own)["episodes_lost"], type(own._scheduler.recorder)) == (0, ColumnRecorder)
+
+
+def test_trainers_share_servers_evenly_and_make_room_for_evaluation(config, runner, serve):
+    servers = [serve("tests.sims:Counter", "--capacity=3", "--init=step_s=0.002") for _ in range(2)]
+    addresses = [server.address for server in servers]
+    first = runner(config(addresses), envs=6)
+    collect(first, 2)
+    assert first._pool.held == 6
+    second = runner(config(addresses), envs=6)
+    deadline = time.monotonic() + 30
+    while first._pool.held > 3 and time.monotonic() < deadline:
+        collect(first, 1)
+    collect(second, 3)
+    assert [own._pool.held for own in (first, second)] == [3, 3]
+
+    evaluating = config(addresses)
+    evaluating.in_evaluation = True
+    assert len(runner(evaluating, envs=1).sample(num_episodes=2)) == 2  # Neither trainer is running.
