@@ -8,6 +8,7 @@ import sim_cli.quiet_ray  # noqa: F401
 
 # isort: split
 import torch
+from ray import tune
 from ray.rllib.algorithms.ppo import PPOConfig
 from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 from ray.rllib.execution.rollout_ops import synchronous_parallel_sample
@@ -102,9 +103,10 @@ def delayed():
 
 def runner_for_each_env():
     """Stock RLlib at its best on long-tailed steps, and what that costs."""
-    config = PPOConfig().environment(EnvOfLongTail).env_runners(num_env_runners=32, num_cpus_per_env_runner=0)
+    config = PPOConfig().environment("long-tailed").env_runners(num_env_runners=32, num_cpus_per_env_runner=0)
     config.fault_tolerance(env_runner_restore_timeout_s=600)
     with ray_running():
+        tune.register_env("long-tailed", workloads.long_tailed)
         before = family_memory_mb()
         algorithm = config.build_algo()
 
@@ -117,11 +119,6 @@ def runner_for_each_env():
         speed, memory = steady_rate(sample), family_memory_mb() - before
         algorithm.stop()
     return {"stock": speed, "share of the limit": speed / LONG_TAILED_LIMIT, "MB for each env": memory / 32}
-
-
-class EnvOfLongTail(workloads.Slow):
-    def __init__(self, config=None):
-        super().__init__(workloads.EndsAtRandom(100), 0.02, 1.0, 0.3)
 
 
 CASES = {

@@ -130,7 +130,7 @@ def _split(space: Any, batch: Any, count: int, path: str) -> list[Any]:
         columns = {key: _split(member, batch[key], count, inside(path, key)) for key, member in space.spaces.items()}
         return [{key: column[row] for key, column in columns.items()} for row in range(count)]
     wanted = len(space.spaces) if isinstance(space, spaces.Tuple) else count
-    length = len(batch) if hasattr(batch, "__len__") and getattr(batch, "ndim", 1) else f"a lone {type(batch).__name__}"
+    length = len(list(batch)) if np.iterable(batch) else f"a lone {type(batch).__name__}"
     if length != wanted:
         raise InvalidValueError(f"{path}: expected {wanted} items, got {length}")
     if isinstance(space, spaces.Tuple):

@@ -91,7 +91,7 @@ class _Checker:
         if isinstance(events[0], Fault):
             raise events[0].error
         self._seconds[events[0].is_reset].append(time.monotonic() - began)
-        return events[0]  # type: ignore[no-any-return]
+        return events[0]
 
     def _reset(self, slot: int, seed: int) -> Result:
         return self._ask(lambda: self._pool.reset(slot, seed, self._pool.settings.reset_options))
@@ -208,11 +208,9 @@ class _Checker:
         with self._stream() as stream:
             stream.open()
             for request in spoil(step):
-                answered = len(stream.replies)
+                stream.replies.clear()
                 stream.link.send(request)
-                stream.wait(
-                    lambda n=answered: stream.error or len(stream.replies) > n, stream.limit_s, f"no answer to {what}"
-                )  # type: ignore[misc]
+                stream.wait(lambda: stream.error or stream.replies, stream.limit_s, f"no answer to {what}")
             if not isinstance(stream.error, ProtocolError):
                 seen = f"it ended with: {stream.error}" if stream.error else "it was answered"
                 raise _FailedError(f"{what} must end the stream with INVALID_ARGUMENT, but {seen}")

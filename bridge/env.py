@@ -68,7 +68,7 @@ class OneInstance:
         self._exchange.close()
 
 
-class RemoteSimEnv(OneInstance, gymnasium.Env):  # type: ignore[type-arg]
+class RemoteSimEnv(OneInstance, gymnasium.Env):
     """A simulator behind `config["target"]`. It takes an instance at its first reset."""
 
     # `gymnasium.make` reads this before the server can be asked.

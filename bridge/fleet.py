@@ -154,12 +154,12 @@ class Fleet:
     def _describe_at(self, link: Link) -> pb.Description:
         limit_s = self._settings.start_timeout_s or self._settings.max_call_s
         with self.dialer.channel(link.address) as channel:
-            stub = SimulatorStub(channel)  # type: ignore[no-untyped-call]
+            stub = SimulatorStub(channel)
             call = stub.Describe.future(self.setup, timeout=limit_s, metadata=self.dialer.metadata)
             began, has_said = time.monotonic(), False
             while link.silent_s <= self._settings.heartbeat_timeout_s:
                 try:
-                    return call.result(timeout=0.25)  # type: ignore[no-any-return]
+                    return call.result(timeout=0.25)
                 except grpc.FutureTimeoutError:
                     self.tick(time.monotonic())
                     if not has_said and (has_said := time.monotonic() - began > 10):

@@ -214,7 +214,7 @@ class Pool:
         while True:
             self.flush()
             if not self._events:
-                try:
+                try:  # noqa: SIM105  contextlib.suppress costs time on every step.
                     self._receive(*inbox.get(timeout=max(min(deadline, self._ticked_at + _TICK_S) - now, 0)))
                 except queue.Empty:
                     pass

@@ -20,7 +20,7 @@ from sim_protocol.rows import pack_value
 from sim_protocol.v1 import simulator_pb2 as pb
 
 
-class RemoteSimVectorEnv(VectorEnv):  # type: ignore[type-arg]
+class RemoteSimVectorEnv(VectorEnv):
     """`config["num_envs"]` instances that all step at once.
 
     If some fail, the error's `env_ids` lists them, and they start new episodes on their next step.
@@ -195,7 +195,7 @@ class RemoteSimVectorEnv(VectorEnv):  # type: ignore[type-arg]
             self._collect(self.num_envs, math.inf)
         return self._exchange.call(calls)
 
-    @property  # type: ignore[misc]
+    @property
     def np_random_seed(self) -> Any:
         return self.get_attr("np_random_seed")
 

@@ -20,7 +20,7 @@ def vector_info(batch: Batch, pieces: Pieces | None = None) -> dict[Any, Any]:
     for rows, part, where in batch.pieces(INFO) if pieces is None else pieces:
         for key, item in zip(part.keys, part.items):
             by_key[key].append((rows, item, where))
-    info = {}
+    info: dict[Any, Any] = {}
     for key, found in by_key.items():
         mask = np.zeros(batch.size, np.bool_)
         for _, _, where in found:
@@ -48,7 +48,7 @@ def _numbers(size: int, pieces: Pieces) -> Any:
     is_mixed = any(dtype != first.dtype for dtype in dtypes)
     if is_mixed and any(dtype is None or dtype.kind not in "biuf" for dtype in dtypes):
         return None
-    for dtype in (first.dtype, np.result_type(*dtypes)) if is_mixed else (first.dtype,):  # type: ignore[arg-type]
+    for dtype in (first.dtype, np.result_type(*dtypes)) if is_mixed else (first.dtype,):
         array = np.zeros((size, *first.shape), dtype)
         if not is_mixed:
             for rows, part, where in pieces:

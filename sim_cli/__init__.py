@@ -36,7 +36,7 @@ class _Commands(click.Group):
             from bridge.extras import import_with_extra
 
             import_with_extra(module, extra)
-        return getattr(importlib.import_module(module), cmd_name)  # type: ignore[no-any-return]
+        return getattr(importlib.import_module(module), cmd_name)
 
     def invoke(self, ctx: click.Context) -> Any:
         from sim_protocol.errors import RemoteSimError

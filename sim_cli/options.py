@@ -4,21 +4,27 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import json
 import re
+from collections import Counter
 from typing import Any, Callable
 
 import click
 import yaml
 
 
+def _distinct(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
+    for key, times in Counter(key for key, _ in pairs).most_common(1):
+        if times > 1:
+            raise ValueError(f"the key {key!r} is given twice")
+    return dict(pairs)
+
+
 class _Loader(yaml.SafeLoader):
     """Reads 3e-4 as a number, as JSON and YAML 1.2 do, and refuses a key that stands twice."""
 
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
-        keys = [key.value for key, _ in node.value if isinstance(key.value, str)]
-        if len(set(keys)) < len(keys):
-            twice = next(key for key in keys if keys.count(key) > 1)
-            raise yaml.MarkedYAMLError(problem=f"the key {twice!r} is given twice", problem_mark=node.start_mark)
+        _distinct([(key.value, None) for key, _ in node.value if isinstance(key.value, str)])
         return super().construct_mapping(node, deep)
 
 
@@ -28,10 +34,11 @@ _Loader.add_implicit_resolver(
 
 
 def parse_yaml(source: str | bytes) -> Any:
-    try:
-        return yaml.load(source, _Loader)
-    except RecursionError:
-        raise yaml.YAMLError("it nests too deep") from None
+    return yaml.load(source, _Loader)
+
+
+def parse_json(source: bytes) -> Any:
+    return json.loads(source, object_pairs_hook=_distinct)
 
 
 def merge_pairs(context: Any, parameter: Any, texts: tuple[str, ...]) -> dict[str, Any]:
@@ -46,7 +53,7 @@ def merge_pairs(context: Any, parameter: Any, texts: tuple[str, ...]) -> dict[st
                 merged[key.strip()] = parse_yaml(value) if value.strip() else ""
             else:
                 raise click.BadParameter(f"write {text!r} as KEY=VALUE or as a JSON object")
-        except yaml.YAMLError as error:
+        except (yaml.YAMLError, ValueError, RecursionError) as error:
             raise click.BadParameter(f"{text!r} is unreadable: {error}") from None
     return merged
 
@@ -68,7 +75,7 @@ def takes_target(command: Callable[..., Any]) -> Callable[..., Any]:
     return with_env_config
 
 
-class Count(click.ParamType):  # type: ignore[type-arg]
+class Count(click.ParamType):
     """A whole number, also as 1e6 or 1_000_000."""
 
     name = "integer"

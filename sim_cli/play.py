@@ -16,7 +16,7 @@ import sim_cli.quiet_ray  # noqa: F401
 from bridge.env import RemoteSimEnv
 from bridge.rllib.multi_agent_env import RemoteSimMultiAgentEnv
 from bridge.rllib.policy import Policy, load_policy
-from bridge.rllib.runner import DEFAULT_STEP_CAP
+from bridge.rllib.scheduler import DEFAULT_STEP_CAP
 from sim_cli.options import Count, takes_target
 from sim_protocol.errors import ConfigError
 
@@ -61,7 +61,9 @@ def play(
 
 
 def _open_video(path: str, fps: float) -> Any:
-    timing = {"duration": 1000 / fps} if path.lower().endswith(".gif") else {"fps": fps, "macro_block_size": 2}
+    timing: dict[str, Any] = (
+        {"duration": 1000 / fps} if path.lower().endswith(".gif") else {"fps": fps, "macro_block_size": 2}
+    )
     try:
         return imageio.v2.get_writer(path, **timing)
     except OSError as error:

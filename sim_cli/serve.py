@@ -43,7 +43,9 @@ def serve(simulator: str, grace: float, **given: Any) -> None:
     # An owner reports faults itself, so its server passes on only what the simulator prints.
     logging.getLogger("sim_server").setLevel(logging.ERROR if owner else logging.INFO)
     logging.getLogger("sim_server.output").setLevel(logging.INFO)
-    tls = {name: read_file(given[name], name) for name in ("tls_cert", "tls_key", "tls_ca") if given[name]}
+    tls: dict[str, Any] = {
+        name: read_file(given[name], name) for name in ("tls_cert", "tls_key", "tls_ca") if given[name]
+    }
     tls.update({name: pem.encode() for name, pem in json.loads(owner or "{}").items()})
     capacity = given["capacity"] or max(Hosting.capacity, given["per_process"])
     hosting = Hosting(simulator.strip(), given["init"], capacity, given["per_process"], given["recycle_after"])

@@ -20,7 +20,7 @@ from bridge.rllib.checkpoints import LATEST_FILE, find_checkpoint, restore
 from bridge.rllib.config_file import apply_settings
 from bridge.rllib.configure import autoconfigure
 from bridge.settings import Settings
-from sim_cli.options import Count, parse_yaml, takes_target
+from sim_cli.options import Count, parse_json, parse_yaml, takes_target
 from sim_cli.progress import Monitor, Stop, plot_curve
 from sim_protocol.errors import ConfigError
 from sim_protocol.transport import read_file
@@ -88,9 +88,10 @@ def _config(env_config: dict[str, Any], algorithm: str | None, file: str | None,
         if len(text) > _MAX_FILE_BYTES:
             raise ConfigError(f"{file} is larger than 1 MiB, so it is no settings file")
         try:
-            apply_settings(config, parse_yaml(text) or {}, file)
-        except yaml.YAMLError as error:
-            raise ConfigError(f"{file} is neither YAML nor JSON: {error}") from None
+            settings = parse_json(text) if file.lower().endswith(".json") else parse_yaml(text)
+        except (yaml.YAMLError, ValueError, RecursionError) as error:
+            raise ConfigError(f"{file} is unreadable: {error}") from None
+        apply_settings(config, settings or {}, file)
     config.environment(env_config=env_config)
     if seed is not None:
         config.debugging(seed=seed)

@@ -65,7 +65,7 @@ def _lift_blocks(data: bytes) -> tuple[list[Any], bytes]:
 
 
 def compress(block: bytes) -> bytes:
-    return lz4.block.compress(block, store_size=False)  # type: ignore[no-any-return]
+    return lz4.block.compress(block, store_size=False)
 
 
 def read_results(results: Results, block: Any, count: int) -> Rows:

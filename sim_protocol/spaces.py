@@ -16,7 +16,7 @@ from sim_protocol.limits import MAX_DEPTH, MAX_PARTS_IN_VALUE, MAX_SPACE_ELEMENT
 from sim_protocol.v1 import simulator_pb2 as pb
 
 
-class OpaqueSpace(spaces.Space):  # type: ignore[type-arg]
+class OpaqueSpace(spaces.Space):
     """Stands for a simulator's own kind of space, whose rules only the simulator knows."""
 
     def __init__(self, name: str) -> None:

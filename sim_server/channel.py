@@ -11,7 +11,7 @@ import mmap
 import select
 import socket
 import struct
-from typing import Any, Iterator, List, NamedTuple, Tuple
+from typing import Any, Iterator, NamedTuple
 
 from sim_protocol.flatten import LENT_BYTES
 
@@ -23,11 +23,11 @@ _HEADER = struct.Struct("<II?")  # receipt size, reply size, whether the reply i
 
 
 class Receipt(NamedTuple):
-    answered: List[int]  # instances that may be asked again
-    finished: List[int]  # those of them whose episode is over
-    gone: List[int]
-    step_seconds: List[float]
-    faults: List[Tuple[int, int, str]]  # instance, cause, message
+    answered: list[int]  # instances that may be asked again
+    finished: list[int]  # those of them whose episode is over
+    gone: list[int]
+    step_seconds: list[float]
+    faults: list[tuple[int, int, str]]  # instance, cause, message
 
     @classmethod
     def empty(cls) -> Receipt:

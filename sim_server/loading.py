@@ -15,7 +15,7 @@ from sim_protocol.spaces import Spaces
 from sim_server.multi_agent import adapt_multi_agent
 
 
-class _Config(dict):  # type: ignore[type-arg]
+class _Config(dict):
     """A `config` with the attributes that envs written for RLlib read from it."""
 
     vector_index = num_workers = 0

@@ -137,7 +137,7 @@ def _listen(service: Service, healthy: Any, listening: Listening, cleanup: conte
         credentials = grpc.ssl_server_credentials(pairs, listening.tls_ca, bool(listening.tls_ca))
     if listening.metrics_port is not None:
         registry = prometheus_client.CollectorRegistry()
-        registry.register(service.stats)  # type: ignore[arg-type]
+        registry.register(service.stats)
         try:
             prometheus_client.start_http_server(listening.metrics_port, listening.host.strip("[]"), registry)
         except OSError as error:

@@ -1,0 +1,27 @@
+"""Sets the environment before anything can load Ray."""
+
+import json
+import os
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+_PROXIES = ("http_proxy", "https_proxy", "no_proxy")
+
+# For installs, which need the network as it was. Parallel test processes inherit the note.
+_original = os.environ.setdefault("PROXIES_BEFORE_TESTS", json.dumps({n: os.environ.get(n, "") for n in _PROXIES}))
+ONLINE = {**os.environ, **json.loads(_original), "PYTHONPATH": ""}
+
+# Keeps Ray on loopback, and sends its cloud metadata requests to a closed local port.
+os.environ.update(
+    RAY_USAGE_STATS_ENABLED="0",
+    RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
+    http_proxy="http://127.0.0.1:9",
+    https_proxy="http://127.0.0.1:9",
+    no_proxy="localhost,127.0.0.1",
+    SDL_VIDEODRIVER="dummy",
+    SDL_AUDIODRIVER="dummy",
+    OMP_NUM_THREADS="1",
+    PYTHONPATH=str(ROOT),
+)
+for _name in ("REMOTE_SIM_TOKEN", "RAY_ADDRESS", "KUBERNETES_SERVICE_HOST"):
+    os.environ.pop(_name, None)

@@ -6,7 +6,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from pathlib import Path
 
 import grpc
 import numpy as np
@@ -16,8 +15,8 @@ import pytest
 from sim_protocol.transport import READY_LINE
 from sim_protocol.v1 import simulator_pb2 as pb
 from sim_protocol.v1.simulator_pb2_grpc import SimulatorStub
+from tests import ROOT
 
-ROOT = Path(__file__).parent.parent
 CLI = [sys.executable, "-m", "sim_cli"]
 
 

@@ -1,5 +1,6 @@
 """Simulators for the tests."""
 
+import contextlib
 import ctypes
 import dataclasses
 import enum
@@ -163,6 +164,40 @@ class Licensed(Counter):
 
     def close(self):
         self.seat.unlink()
+
+
+class Haunted(Counter):
+    """Suffers the faults that the soak leaves for it as files."""
+
+    def __init__(self, folder):
+        super().__init__(step_s=0.05)
+        self.waiting, self.curse, self.hoard = Path(folder, "waiting"), "", []
+        misbehave("sleep" if self.take("*.start") else "")
+
+    def take(self, pattern):
+        for file in self.waiting.glob(pattern):
+            with contextlib.suppress(FileNotFoundError):  # Another instance was quicker.
+                file.unlink()
+                return file.suffix[1:]
+        return ""
+
+    def reset(self, *, seed=None, options=None):
+        misbehave("raise" if self.curse in ("no-second-reset", "hang-in-close") else "")
+        return super().reset(seed=seed, options=options)
+
+    def step(self, action):
+        fault = self.take("*.step-*")[5:] if self.steps % 4 == 2 else ""
+        self.curse = fault or self.curse
+        if fault == "children":
+            Puppet.leave_children(self)
+        if self.curse == "leak":
+            self.hoard.append(b"x" * 200_000)
+        misbehave(fault)
+        observation, reward, *rest = super().step(action)
+        return (observation, np.nan if fault == "nan" else reward, *rest)
+
+    def close(self):
+        misbehave("deaf" if self.curse == "hang-in-close" else "")
 
 
 class Sampler(gym.Env):

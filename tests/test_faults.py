@@ -1,4 +1,4 @@
-"""Faults as the plain envs meet them. Waits are shortened; `benchmarks.soak --patience` uses the defaults."""
+"""Faults as the plain envs meet them. Waits are shortened; `benchmarks.patience` uses the defaults."""
 
 import os
 import signal

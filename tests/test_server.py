@@ -15,7 +15,8 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
 from bridge import CapacityError, RemoteSimEnv, RemoteSimVectorEnv, SimulatorError
-from tests.helpers import ROOT, channel, cli, eventually, free_port, is_gone
+from tests import ROOT
+from tests.helpers import channel, cli, eventually, free_port, is_gone
 
 
 def health(address, service=""):

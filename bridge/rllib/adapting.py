@@ -64,5 +64,6 @@ def _check_flat(space: Any, path: str) -> None:
             _check_flat(member, inside(path, key))
     elif not isinstance(space, ARRAY_SPACES):
         raise ConfigError(
-            f"{path} is a {type(space).__name__}, which RLlib's default model cannot take; give it a connector or a module"
+            f"{path} is a {type(space).__name__}, which RLlib's default model cannot take; "
+            "give it a connector or a module"
         )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import pickle
 from pathlib import Path
 from typing import Any
@@ -20,7 +19,7 @@ LATEST_FILE = "latest"
 
 def find_checkpoint(path: Any) -> Path:
     """Takes a checkpoint, a Tune `Checkpoint`, or the folder of a `remote-sim train` run."""
-    folder = Path(path if isinstance(path, (str, os.PathLike)) else path.path).expanduser().resolve()
+    folder = Path(getattr(path, "path", path)).expanduser().resolve()
     if (folder / LATEST_FILE).is_file():
         folder /= (folder / LATEST_FILE).read_text().strip()
     if not (folder / Algorithm.CLASS_AND_CTOR_ARGS_FILE_NAME).is_file():

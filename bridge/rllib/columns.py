@@ -100,7 +100,7 @@ class ColumnRecorder(Recorder):
             episode = self._episodes[seeds[row]]
             episode.is_terminated, episode.is_truncated = bool(terminated[row]), bool(truncated[row])
         self._ready = None if is_over.all() else (slots[~is_over], _take(observations, ~is_over))
-        return slots[is_over].tolist()  # type: ignore[no-any-return]
+        return slots[is_over].tolist()
 
     def act(self, mode: Mode, timestep: int) -> list[tuple[list[int], Rows]]:
         if self._ready is None:

@@ -11,9 +11,12 @@ import ray
 from ray.rllib.utils import force_list
 
 from bridge import resources
+from bridge.env import RemoteSimEnv
 from bridge.fleet import Fleet
-from bridge.rllib import adapting, checks, given, probe as probing, scaling, sizing
+from bridge.rllib import adapting, checks, given, scaling, sizing
+from bridge.rllib import probe as probing
 from bridge.rllib.driver import RemoteSimCallback
+from bridge.rllib.multi_agent_env import RemoteSimMultiAgentEnv
 from bridge.rllib.plan import Style, plan_of, steps_in_round, store_description, style_of
 from bridge.rllib.runner import RemoteSimEnvRunner, RemoteSimMultiAgentEnvRunner
 from bridge.rllib.sizing import Choice
@@ -109,6 +112,7 @@ class _Configurer:
             checks.check_policy_mapping(config, real.observation.spaces)
         elif config.is_multi_agent:
             raise ConfigError(f"the config is multi-agent, but {self._settings.target} is a single-agent simulator")
+        config.env = RemoteSimMultiAgentEnv if real.multi_agent else RemoteSimEnv
         config.env_runner_cls = config.env_runner_cls or (
             RemoteSimMultiAgentEnvRunner if real.multi_agent else RemoteSimEnvRunner
         )

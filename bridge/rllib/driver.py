@@ -82,7 +82,7 @@ class Dispatcher:
     def _call(self, original: Callable[..., Any], func: Any, *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("return_obj_refs") or not (callable(func) or func in _SAMPLING_METHODS):
             return original(func, *args, **kwargs)
-        seeds = self.memory.seeds
+        seeds, before = self.memory.seeds, self._delivered
         briefing = Briefing(next(self._rounds), self._delivered, self._tally, seeds.floor, self.memory.reset_options)
         outcomes = original(functools.partial(_call_runner, func, briefing), *args, **kwargs)
         has_ids = kwargs.get("return_actor_ids")
@@ -94,7 +94,10 @@ class Dispatcher:
                 if report.error:
                     self._delivered = 0
                     raise report.error
-        if not reports or style_of(self._config) is not Style.BATCH or self._delivered >= steps_in_round(self._config):
+        style, goal = style_of(self._config), steps_in_round(self._config)
+        if style is Style.REPLAY:  # A round has a fixed number of updates, so its surplus counts against the next.
+            self._delivered = max(self._delivered - goal, 0) if self._delivered > before else before
+        elif not reports or style is Style.STREAM or self._delivered >= goal:
             self._delivered = 0
         results = [report.result if isinstance(report, _Report) else report for report in reports]
         return [(outcome[0], result) for outcome, result in zip(outcomes, results)] if has_ids else results

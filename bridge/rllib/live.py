@@ -43,7 +43,8 @@ class LiveRecorder(Recorder):
 
     def observe(self, results: Sequence[Result], batch: Batch, capped: Collection[int], mode: Mode) -> list[int]:
         values, episodes = self._values(results, batch), self._episodes
-        going_on, over = [], []
+        going_on: list[int] = []
+        over: list[int] = []
         for row, (result, value) in enumerate(zip(results, values)):
             episode = episodes[result.slot]
             self._add(episode, result.is_reset, value, self._drawn[result.slot])
@@ -215,5 +216,6 @@ class MultiAgentRecorder(LiveRecorder):
 def check_module_id(agent: Any, module_id: Any, known: Any) -> None:
     if module_id not in known:
         raise ConfigError(
-            f"`policy_mapping_fn` maps the agent {agent!r} to {module_id!r}, but the policies are {sorted(known.keys())}"
+            f"`policy_mapping_fn` maps the agent {agent!r} to {module_id!r}, "
+            f"but the policies are {sorted(known.keys())}"
         )

@@ -21,7 +21,8 @@ class RemoteSimMultiAgentEnv(OneInstance, MultiAgentEnv):
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:
         observations, infos = self._reset(seed, options)
-        self.agents, self._leaving = list(observations), set()
+        self.agents = list(observations)
+        self._leaving: set[Any] = set()
         return observations, infos
 
     def step(self, action: Any) -> Any:

@@ -19,7 +19,7 @@ from bridge.pool import Pool
 from bridge.rllib.columns import ColumnRecorder, only_flattens
 from bridge.rllib.ledger import RESULTS_KEY, Ledger
 from bridge.rllib.live import LiveRecorder, MultiAgentRecorder
-from bridge.rllib.plan import Style, plan_of, steps_in_round, stored_description, style_of
+from bridge.rllib.plan import FORMAT, Style, plan_of, steps_in_round, stored_description, style_of
 from bridge.rllib.recorder import LOST, SEED, Mode, Recorder
 from bridge.rllib.scheduler import Scheduler
 from bridge.rllib.seeds import Seeds
@@ -31,8 +31,6 @@ from sim_protocol.errors import ConfigError, RemoteSimError
 from sim_protocol.spaces import Spaces
 from sim_protocol.v1 import simulator_pb2 as pb
 
-# Where only whole episodes count, and the simulator states no limit of its own.
-DEFAULT_STEP_CAP = 10_000
 _SHARE_OF_TIMEOUT = 0.8
 _EPISODE_CALLBACKS = ("on_episode_created", "on_episode_start", "on_episode_step", "on_episode_end")
 
@@ -41,7 +39,7 @@ class Briefing(NamedTuple):
     """What the driver tells a remote runner with each call. A restarted runner thus misses nothing."""
 
     round_number: int
-    steps_delivered: int  # towards the current train batch, by rounds that ended early
+    steps_delivered: int  # towards this round's goal, by earlier rounds
     tally: Any
     seed_floor: int
     reset_options: Any
@@ -128,13 +126,11 @@ class _Runner:
     def _schedule(self) -> Scheduler:
         if self._scheduler is None:
             config, pool = self.config, self._connect()
-            needs_ends = config.batch_mode == "complete_episodes" and not pool.description.max_episode_steps
             self._scheduler = Scheduler(
                 pool,
                 self.seeds,
                 self._make_recorder,
                 Tolerance(len(pool.slots), has_worked=self.num_env_steps_sampled_lifetime > 0),
-                step_cap=self._settings.max_episode_steps or (DEFAULT_STEP_CAP if needs_ends else math.inf),
                 counts_agent_steps=config.is_multi_agent and config.count_steps_by == "agent_steps",
                 # A module of the user's own may take them, as an additive action mask does.
                 allows_infinity=config._rl_module_spec is not None,
@@ -196,7 +192,7 @@ class _Runner:
         self.has_sampled = True
         if self._is_round:
             self.steps_delivered += quota.own
-        return chunks  # type: ignore[no-any-return]
+        return chunks
 
     def _restart_if_stale(self: Any, mode: Mode, whole: bool, by_episodes: bool) -> None:
         """Episodes go on across calls, but never from one evaluation into the next."""
@@ -216,7 +212,7 @@ class _Runner:
         if not self._is_round:
             return Quota(math.ceil(steps) if steps < math.inf else steps, tally)
         is_shared = tally and style_of(config) is not Style.STREAM and not self._settings.lockstep
-        remaining = steps_in_round(config) - (briefing.steps_delivered if briefing else 0)
+        remaining = max(steps_in_round(config) - (briefing.steps_delivered if briefing else 0), 1)
         if briefing and is_shared:
             return Quota(remaining, tally, briefing.round_number, runners)
         return Quota(math.ceil(remaining / runners), tally)
@@ -268,9 +264,13 @@ class _Runner:
         pool.busy_s, pool.cpu_s, pool.slow_calls, self._measured_at = 0.0, 0.0, 0, now
 
     def get_state(self, *args: Any, **kwargs: Any) -> Any:
-        own = {"format": 1, "seed_floor": self.seeds.floor, "reset_options": self.reset_options}
-        own["is_evaluation"] = self.config.in_evaluation
-        own["configured_options"] = repr(self._settings.reset_options)
+        own = {
+            "format": FORMAT,
+            "is_evaluation": self.config.in_evaluation,
+            "seed_floor": self.seeds.floor,
+            "reset_options": self.reset_options,
+            "configured_options": repr(self._settings.reset_options),
+        }
         return {**super().get_state(*args, **kwargs), RESULTS_KEY: own}  # type: ignore[misc]
 
     def set_state(self, state: Any) -> None:

@@ -23,6 +23,8 @@ from sim_protocol.throttle import ThrottledLog
 
 log = logging.getLogger(__name__)
 
+# Where only whole episodes count, and the simulator states no limit of its own.
+DEFAULT_STEP_CAP = 10_000
 _POLL_S = 0.05
 _SAVED_FAULTS = 100
 FAULT_KEY = "remote_sim_fault"
@@ -47,12 +49,11 @@ class Scheduler:
         make_recorder: Callable[[], Recorder],
         tolerance: Tolerance,
         *,
-        step_cap: float,
         counts_agent_steps: bool,
         allows_infinity: bool,
     ) -> None:
         self._pool, self._settings, self._seeds, self._tolerance = pool, pool.settings, seeds, tolerance
-        self._make_recorder, self._step_cap = make_recorder, step_cap
+        self._make_recorder = make_recorder
         self._counts_agent_steps, self._allows_infinity = counts_agent_steps, allows_infinity
         self._warn = ThrottledLog(log, logging.WARNING, burst=3, period_s=60)
         self._saved_faults, self._stalled_s = 0, 0.0
@@ -75,6 +76,8 @@ class Scheduler:
     ) -> None:
         """Runs until the quota is met, or until the first `episodes` episodes have finished."""
         self._quota, self._mode, self._episodes, self._whole = quota, mode, episodes, whole
+        needs_ends = whole and not self._pool.description.max_episode_steps
+        self._step_cap = self._settings.max_episode_steps or (DEFAULT_STEP_CAP if needs_ends else math.inf)
         lockstep = self._settings.lockstep
         # Slots that have an instance go first, in case there is no capacity for the others.
         for slot in sorted(self._pool.slots, key=lambda slot: not lockstep and slot.state is State.EMPTY):

@@ -36,7 +36,7 @@ class View:
         return SyncVectorMultiAgentEnv([lambda: env] * num_envs)
 
 
-class _SpacesOnly(VectorEnv):  # type: ignore[type-arg]
+class _SpacesOnly(VectorEnv):
     def __init__(self, view: View, num_envs: int) -> None:
         self.num_envs = num_envs
         self.single_observation_space, self.single_action_space = view.observation_space, view.action_space
@@ -54,7 +54,7 @@ class _AgentSpacesOnly(MultiAgentEnv):
 
 def _from_zero(space: Any) -> Any:
     if isinstance(space, spaces.Discrete):
-        return spaces.Discrete(space.n) if space.start else space
+        return spaces.Discrete(int(space.n)) if space.start else space
     if isinstance(space, spaces.MultiDiscrete):
         return spaces.MultiDiscrete(space.nvec) if space.start.any() else space
     if isinstance(space, spaces.Dict):

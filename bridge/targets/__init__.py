@@ -47,4 +47,4 @@ def _create(settings: Settings) -> Target:
     }
     if scheme.lower() not in kinds:
         raise unknown_key(scheme, kinds, "the scheme of the target (write a running server as host:port)")
-    return kinds[scheme.lower()]()(rest, settings)  # type: ignore[no-untyped-call,no-any-return]
+    return kinds[scheme.lower()]()(rest, settings)

@@ -99,7 +99,8 @@ def ready_addresses(slices: Iterable[Any]) -> list[str]:
     # A dual-stack pod stands in two slices. IPv4 sorts first, and is the one used.
     for item in sorted(slices, key=lambda item: item["addressType"] != "IPv4"):
         ports = item.get("ports") or []
-        port = next((port for port in ports if port.get("name") == _PORT_NAME), ports[0] if ports else {}).get("port")
+        named = [port for port in ports if port.get("name") == _PORT_NAME]
+        port = (named or ports)[0].get("port", 0) if ports else 0
         for endpoint in (item.get("endpoints") or []) if port else []:
             conditions, host = endpoint.get("conditions") or {}, endpoint["addresses"][0]
             if conditions.get("ready") is not False and not conditions.get("terminating"):
@@ -118,7 +119,7 @@ def pod_state(pod: Any) -> tuple[str, str]:
         if ended.get("reason") == "OOMKilled":
             return "OOMKilled", " (raise its memory limit, or lower --capacity)"
         if waiting := state.get("waiting"):
-            return waiting.get("reason", "Pending"), f" ({waiting.get('message') or ''}; see `kubectl logs {name}`)"
+            return waiting.get("reason", "Pending"), f" ({waiting.get('message') or 'no details'}; pod {name})"
         if ended.get("exitCode"):
             return ended.get("reason", "Error"), f" (exit status {ended['exitCode']}; see `kubectl logs {name}`)"
     if status.get("phase") == "Running":

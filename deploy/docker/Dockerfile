@@ -1,7 +1,7 @@
 # From the top of the checkout:
 #   docker build -f deploy/docker/Dockerfile -t remote-sim .
 #   docker build -f deploy/docker/Dockerfile -t remote-sim-trainer --build-arg EXTRAS=rllib,k8s .
-# The base image needs Python 3.8 or later, with its venv module.
+# The base image needs Python 3.8 or later, with its venv module, and libstdc++.
 ARG BASE_IMAGE=python:3.12-slim
 
 FROM ${BASE_IMAGE} AS build

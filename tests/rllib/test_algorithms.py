@@ -174,7 +174,7 @@ def test_a_fatal_error_is_raised_in_the_users_process(kind, build, tmp_path, cap
     config = autoconfigure(config.env_runners(num_env_runners=2, num_envs_per_env_runner=2), probe=False)
     (tmp_path / "refuse").touch()
     algorithm = config.build_algo()
-    with pytest.raises(SimulatorStartError, match="(?s)Traceback.*no licence is available"):
+    with pytest.raises(SimulatorStartError, match=r"(?s)Traceback.*no licence is available"):
         algorithm.train()
     algorithm.stop()
     assert "no licence" not in "".join(capfd.readouterr())
@@ -206,7 +206,9 @@ def test_a_checkpoint_moves_to_another_target_and_loads_without_any(serve, build
     monkeypatch.setenv("REMOTE_SIM_TOKEN", "the-secret-token")
     server = serve("tests.sims:Counter")
     config = (
-        base_config(server.address).rl_module(model_config={"use_lstm": True, "lstm_cell_size": 8}).debugging(seed=0)
+        base_config(server.address)
+        .rl_module(model_config={"use_lstm": True, "lstm_cell_size": 8, "max_seq_len": 5})
+        .debugging(seed=0)
     )
     config.env_runners(num_env_runners=0, env_to_module_connector=lambda *_: MeanStdFilter())
     algorithm = build(config.callbacks(on_sample_end=keep_samples).training(lr=0.03))

@@ -4,7 +4,8 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from ray.rllib.callbacks.callbacks import RLlibCallback
-from ray.rllib.connectors.env_to_module import FrameStackingEnvToModule, MeanStdFilter
+from ray.rllib.connectors.env_to_module import MeanStdFilter
+from ray.rllib.connectors.env_to_module.frame_stacking import FrameStackingEnvToModule
 from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 
 from bridge import RemoteSimEnv
@@ -65,7 +66,10 @@ def same_seeds_as(seeds, name):
         ("CartPole-v1", lambda config: config),
         ("Pendulum-v1", lambda config: config),
         ("Pendulum-v1", lambda config: using(LiveRecorder, config)),
-        ("CartPole-v1", lambda config: config.rl_module(model_config={"use_lstm": True, "lstm_cell_size": 8})),
+        (
+            "CartPole-v1",
+            lambda config: config.rl_module(model_config={"use_lstm": True, "lstm_cell_size": 8, "max_seq_len": 5}),
+        ),
         (
             "CartPole-v1",
             lambda config: config.env_runners(
@@ -145,7 +149,7 @@ def test_episodes_are_collected_with_fewer_instances_than_slots(serve, runner, c
 
 
 def test_an_endless_env_is_cut_off_where_episodes_must_end(counter, runner, monkeypatch, caplog):
-    monkeypatch.setattr("bridge.rllib.runner.DEFAULT_STEP_CAP", 40)
+    monkeypatch.setattr("bridge.rllib.scheduler.DEFAULT_STEP_CAP", 40)
     own = runner(base_config(counter, init={"length": 10**9}))
     assert [(len(episode), episode.is_truncated) for episode in own.sample(num_episodes=2)] == [(40, True)] * 2
     assert "max_episode_steps" in caplog.text

@@ -3,6 +3,7 @@
 import gymnasium as gym
 import numpy as np
 import pytest
+import ray.tune
 import torch
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from ray.rllib.core.rl_module.torch import TorchRLModule
@@ -15,7 +16,8 @@ from tests.rllib.common import base_config
 @pytest.fixture
 def train(ray_cluster, cleanup):
     def run(make, change=lambda config: config, runners=0):
-        config = base_config("unused:1").environment(lambda _: make()).env_runners(num_env_runners=runners)
+        ray.tune.register_env("stock", lambda _: make())
+        config = base_config("unused:1").environment("stock").env_runners(num_env_runners=runners)
         cleanup.callback((algorithm := change(config).build_algo()).stop)
         return algorithm.train()
 

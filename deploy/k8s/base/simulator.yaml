@@ -27,7 +27,6 @@ spec:
           image: simulator
           imagePullPolicy: IfNotPresent
           env:
-            - {name: REMOTE_SIM_HOST, value: "::"}
             - {name: REMOTE_SIM_CAPACITY, value: "2"}
             - {name: REMOTE_SIM_GRACE, value: "100"}
             - {name: REMOTE_SIM_HEALTH_PORT, value: "50052"}

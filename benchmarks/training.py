@@ -1,0 +1,152 @@
+"""Whole training runs: `python -m benchmarks.training [CASE...]`."""
+
+import contextlib
+import logging
+import statistics
+import time
+
+import sim_cli.quiet_ray  # noqa: F401
+
+# isort: split
+import gymnasium as gym
+import ray
+import torch
+from ray import tune
+from ray.cluster_utils import Cluster
+
+from benchmarks import workloads
+from benchmarks.harness import ROOT, family_memory_mb, remote_sim, run_cases
+from bridge import autoconfigure
+from bridge.rllib.config_file import apply_settings
+from bridge.rllib.training import default_config, ray_running
+from sim_cli.options import parse_yaml
+
+logging.getLogger("bridge.autoconfigure").setLevel(logging.WARNING)
+torch.set_num_threads(1)
+CARTPOLE = parse_yaml((ROOT / "examples/cartpole.yaml").read_text())
+# The algorithm, its env, the return to reach, and settings that both sides get.
+LESSONS = {
+    "ppo": ("PPO", "CartPole-v1", 300, CARTPOLE),
+    "dqn": ("DQN", "CartPole-v1", 100, {
+        "lr": 1e-3, "n_step": 3, "num_atoms": 1, "epsilon": [[0, 1.0], [3000, 0.05]], "target_network_update_freq": 200,
+        "model_config": {"fcnet_hiddens": [64], "head_fcnet_hiddens": [64]}, "min_sample_timesteps_per_iteration": 250,
+    }),
+    "sac": ("SAC", "Pendulum-v1", -700, {
+        "actor_lr": 2e-3, "critic_lr": 3e-3, "alpha_lr": 3e-3, "initial_alpha": 0.2, "gamma": 0.97, "tau": 0.02,
+        "train_batch_size_per_learner": 64, "num_steps_sampled_before_learning_starts": 500,
+        "model_config": {"fcnet_hiddens": [64, 64], "fcnet_activation": "relu"},
+        "min_sample_timesteps_per_iteration": 200,
+    }),
+}  # fmt: skip
+
+
+def configured(algorithm, settings, env_config=None):
+    config = default_config(algorithm, env_config or {}).reporting(min_time_s_per_iteration=0)
+    apply_settings(config, settings, "the benchmark")
+    return config
+
+
+def stock_env(config, make):
+    tune.register_env("stock", lambda _: make())
+    return config.environment("stock")
+
+
+def train_to(config, goal, most_steps=200_000):
+    """Seconds and steps until the mean return reaches the goal, and the memory then in use."""
+    with contextlib.ExitStack() as cleanup:
+        began, algorithm = time.monotonic(), config.build_algo()
+        cleanup.callback(algorithm.stop)
+        while True:
+            sampled = algorithm.train()["env_runners"]
+            steps = sampled["num_env_steps_sampled_lifetime"]
+            if sampled.get("episode_return_mean", goal - 1) >= goal or steps >= most_steps:
+                return time.monotonic() - began, steps, family_memory_mb()
+
+
+def steps_to_learn(lesson, seeds=3):
+    algorithm, name, goal, settings = LESSONS[lesson]
+    steps = {"remote-sim": [], "stock": []}
+    with ray_running():
+        for seed in range(seeds):
+            own = {
+                **settings,
+                "seed": seed,
+                "num_env_runners": 0,
+                "metrics_num_episodes_for_smoothing": 20 if algorithm != "SAC" else 8,
+            }
+            ours = autoconfigure(configured(algorithm, own, {"target": f"local://{name}"}))
+            stock = stock_env(configured(algorithm, own), lambda: gym.make(name))
+            for side, config in (("remote-sim", ours), ("stock", stock)):
+                steps[side].append(train_to(config, goal, 200_000 if algorithm == "PPO" else 20_000)[1])
+    return {**steps, "x stock's steps": statistics.fmean(steps["remote-sim"]) / statistics.fmean(steps["stock"])}
+
+
+def time_to_return(goal=150):
+    """Stock gets at least remote-sim's memory, spent on async envs or on runners, whichever is quicker."""
+    settings, figures = {**CARTPOLE, "seed": 0}, {}
+    ours = configured("PPO", settings, {"target": "local://benchmarks.workloads:long_tailed_cartpole"})
+    with ray_running():
+        began, ours = time.monotonic(), autoconfigure(ours)
+        figures["remote-sim instances"], sizing_s = (
+            ours.num_envs_per_env_runner * ours.num_env_runners,
+            time.monotonic() - began,
+        )
+        seconds, _, figures["remote-sim MB"] = train_to(ours, goal)
+        figures["remote-sim s"] = seconds + sizing_s
+        for runners, envs in ((1, 128), (3, 32)):
+            stock = stock_env(configured("PPO", settings), workloads.long_tailed_cartpole)
+            stock.env_runners(num_env_runners=runners, num_envs_per_env_runner=envs, num_cpus_per_env_runner=0)
+            stock.env_runners(gym_env_vectorize_mode="async", sample_timeout_s=600)
+            name = f"stock {runners} x {envs} async"
+            figures[f"{name} s"], _, figures[f"{name} MB"] = train_to(stock, goal)
+    best = min(value for key, value in figures.items() if key.startswith("stock") and key.endswith(" s"))
+    return {**figures, "x stock": best / figures["remote-sim s"]}
+
+
+def utilisation():
+    figures = {}
+    with ray_running(), remote_sim("long_tailed_cartpole", "--capacity=32") as server:
+        for algorithm, settings in (("PPO", {}), ("PPO", CARTPOLE), ("APPO", {})):
+            config = configured(algorithm, {**settings, "min_time_s_per_iteration": 5}, {"target": server.address})
+            built = autoconfigure(config).build_algo()
+            results = [built.train()["env_runners"]["remote_sim"] for _ in range(3)][1:]
+            built.stop()
+            name = f"{algorithm}, {'examples/cartpole.yaml' if settings else 'defaults'}"
+            figures[name] = float(statistics.fmean(own["utilisation"] for own in results))
+    return figures
+
+
+def two_nodes():
+    cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 2, "include_dashboard": False})
+    with contextlib.ExitStack() as cleanup:
+        cleanup.callback(cluster.shutdown)
+        cluster.add_node(num_cpus=2)
+        cleanup.enter_context(ray.init(cluster.address, logging_level=logging.ERROR))
+        servers = [cleanup.enter_context(remote_sim("even", "--init=step_s=0.05", "--capacity=12")) for _ in range(3)]
+        config = configured(
+            "PPO", {"num_env_runners": 3, "num_epochs": 1}, {"target": [server.address for server in servers]}
+        )
+        algorithm = autoconfigure(config).build_algo()
+        cleanup.callback(algorithm.stop)
+        sampled = [algorithm.train()["env_runners"] for _ in range(3)][-1]
+        places = algorithm.env_runner_group.foreach_env_runner(
+            lambda runner: (ray.get_runtime_context().get_node_id(), runner._pool.held), local_env_runner=False
+        )
+    speed = sampled["num_env_steps_sampled"] / (sampled["remote_sim"]["sample_s"] / 3)
+    return {
+        "nodes used": len({node for node, _ in places}),
+        "instances for each runner": [held for _, held in places],
+        "batch": int(sampled["num_env_steps_sampled"]),
+        "share of the limit": float(speed / (36 / 0.05)),
+    }
+
+
+CASES = {
+    "time-to-return": time_to_return,
+    "utilisation": utilisation,
+    "two-nodes": two_nodes,
+    **{f"steps-to-learn-{lesson}": lambda lesson=lesson: steps_to_learn(lesson) for lesson in LESSONS},
+}
+
+if __name__ == "__main__":
+    run_cases(CASES)
