@@ -95,7 +95,8 @@ class Fleet:
         for address, link in self.links.items():
             if link not in usable and address not in self.problems:
                 lines.append(f"{address}: " + ("it is shutting down" if link.heartbeat else "no answer"))
-        if not usable:
+        refusal = next((type(p) for p in self.problems.values() if isinstance(p, (ConfigError, ProtocolError))), None)
+        if not usable and not refusal:
             lines.append(self.target.explain())
         details = "".join(f"\n  {line}" for line in lines[-10:] if line)
         if usable:
@@ -104,8 +105,7 @@ class Fleet:
                 f"needed {needed} instances of {name}, but {free} are free. "
                 f"Raise --capacity, add servers, or ask for fewer{details}"
             )
-        kind = next((type(p) for p in self.problems.values() if isinstance(p, ProtocolError)), NoServerError)
-        return kind(f"no server of {name} can be used:{details}")
+        return (refusal or NoServerError)(f"no server of {name} can be used:{details}")
 
     def connect(self, timeout_s: float | None = None) -> list[Link]:
         """Waits for the servers that answer promptly. Only for use while no instance is held."""

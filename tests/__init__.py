@@ -7,9 +7,12 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 _PROXIES = ("http_proxy", "https_proxy", "no_proxy")
 
-# For installs, which need the network as it was. Parallel test processes inherit the note.
-_original = os.environ.setdefault("PROXIES_BEFORE_TESTS", json.dumps({n: os.environ.get(n, "") for n in _PROXIES}))
-ONLINE = {**os.environ, **json.loads(_original), "PYTHONPATH": ""}
+if "PROXIES_BEFORE_TESTS" not in os.environ:  # Otherwise this is a process that a test started.
+    os.environ["PROXIES_BEFORE_TESTS"] = json.dumps({name: os.environ.get(name, "") for name in _PROXIES})
+    for _name in ("REMOTE_SIM_TOKEN", "RAY_ADDRESS", "KUBERNETES_SERVICE_HOST"):
+        os.environ.pop(_name, None)
+# For installs, which need the network as it was.
+ONLINE = {**os.environ, **json.loads(os.environ["PROXIES_BEFORE_TESTS"]), "PYTHONPATH": ""}
 
 # Keeps Ray on loopback, and sends its cloud metadata requests to a closed local port.
 os.environ.update(
@@ -23,5 +26,3 @@ os.environ.update(
     OMP_NUM_THREADS="1",
     PYTHONPATH=str(ROOT),
 )
-for _name in ("REMOTE_SIM_TOKEN", "RAY_ADDRESS", "KUBERNETES_SERVICE_HOST"):
-    os.environ.pop(_name, None)

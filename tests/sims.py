@@ -351,4 +351,10 @@ class Camera(Counter):
         return np.full((1080, 1920, 3), self.steps % 256, np.uint8)
 
 
+def screen():
+    shown = spaces.Box(-9, 9, (2, 2, 1), np.float32)
+    return gym.wrappers.TransformObservation(gym.make("CartPole-v1"), lambda state: state.reshape(2, 2, 1), shown)
+
+
 gym.register("Counter-v0", Counter)
+gym.register("Screen-v0", screen)

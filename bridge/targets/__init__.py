@@ -11,6 +11,7 @@ from bridge.targets.base import Target
 from bridge.targets.dns import DnsTarget
 from bridge.targets.local import LocalTarget
 from bridge.targets.static import StaticTarget
+from sim_protocol.transport import read_token
 
 _in_use: dict[tuple[object, ...], Target] = {}
 _lock = threading.RLock()
@@ -18,7 +19,8 @@ _lock = threading.RLock()
 
 def open_target(settings: Settings) -> Target:
     """Envs in one process share a target, and so its servers. Pair with `release_target`."""
-    key = (os.getpid(), settings.target, settings.environment, settings.mounts, settings.tls_cert, settings.token_file)
+    access = (read_token(settings.token_file), settings.tls_cert)
+    key = (os.getpid(), settings.target, settings.environment, settings.mounts, access)
     with _lock:
         if key not in _in_use:
             _in_use[key] = _create(settings)

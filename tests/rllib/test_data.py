@@ -71,10 +71,10 @@ def same_seeds_as(seeds, name):
             lambda config: config.rl_module(model_config={"use_lstm": True, "lstm_cell_size": 8, "max_seq_len": 5}),
         ),
         (
-            "CartPole-v1",
+            "tests.sims:Screen-v0",
             lambda config: config.env_runners(
                 env_to_module_connector=lambda *_: FrameStackingEnvToModule(num_frames=3)
-            ),
+            ).rl_module(model_config={"conv_filters": [[4, 2, 1]]}),
         ),
     ],
 )

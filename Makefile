@@ -1,0 +1,45 @@
+VENV ?= .venv
+PYTHON ?= python3
+BIN = $(VENV)/bin
+PROTO = proto/sim_protocol/v1/simulator.proto
+# Stubs from the oldest supported protoc load under every later protobuf.
+PROTOC = .venv-stubs/bin/python -m grpc_tools.protoc -Iproto $(PROTO)
+
+.PHONY: demo test lint stubs bench soak
+
+demo: $(VENV)/.rllib
+	$(BIN)/remote-sim train local://CartPole-v1 --config examples/cartpole.yaml --stop-return 400
+
+test: $(VENV)/.test
+	$(BIN)/python -m pytest -n 3 --dist loadfile --no-loadscope-reorder
+
+lint: $(VENV)/.test .venv-stubs/.ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	mkdir -p build/stubs
+	$(PROTOC) --python_out=build/stubs --pyi_out=build/stubs --grpc_python_out=build/stubs
+	diff -r -x '__*' build/stubs/sim_protocol/v1 sim_protocol/v1 || { echo 'The stubs are stale: run make stubs'; false; }
+
+stubs: .venv-stubs/.ready
+	$(PROTOC) --python_out=. --pyi_out=. --grpc_python_out=.
+
+bench: $(VENV)/.bench
+	for suite in envs runner training overheads plot; do $(BIN)/python -m benchmarks.$$suite || exit; done
+
+soak: $(VENV)/.test
+	$(BIN)/python -m benchmarks.soak
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.rllib $(VENV)/.test $(VENV)/.bench: $(VENV)/.%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install -e '.[$*]'
+	touch $@
+
+# This protoc has wheels for Python 3.7 to 3.11.
+.venv-stubs/.ready:
+	$(PYTHON) -m venv .venv-stubs
+	.venv-stubs/bin/pip install -q grpcio-tools==1.49.1 'setuptools<80'
+	touch $@
