@@ -6,6 +6,7 @@ import importlib
 import multiprocessing
 import os
 import subprocess
+from unittest import mock
 
 import gymnasium as gym
 
@@ -61,6 +62,12 @@ def compare(workload, count, *options, host="127.0.0.1", prefix=()):
         ours = cleanup.enter_context(remote_sim(workload, f"--host={host}", "--insecure", *options, prefix=prefix))
         env = RemoteSimEnv(ours.address) if count == 1 else RemoteSimVectorEnv(ours.address, num_envs=count)
         contestants["remote-sim"] = stepper(cleanup.enter_context(contextlib.closing(env)), action)
+        if workload == "Frames":  # As for a server in a container, which cannot share its memory.
+            with mock.patch("bridge.pool.map_region", return_value=None):
+                env = type(env)(ours.address, num_envs=count)
+                contestants["remote-sim, frames in gRPC"] = stepper(
+                    cleanup.enter_context(contextlib.closing(env)), action
+                )
         for name, rival in RIVALS.items():
             setups[f"{name} setup"], contestants[name] = best_setup(
                 rival, workload, count, action, cleanup, host, prefix
@@ -97,7 +104,7 @@ def over_gigabit(workload, count):
 
 CASES = {
     "pendulum-1": lambda: compare("pendulum", 1),
-    "pendulum-64-packed": lambda: compare("pendulum", 64, "--per-process=64"),
+    "pendulum-64-packed": lambda: compare("pendulum", 64, f"--per-process={max(64 // os.cpu_count(), 1)}"),
     "frames-1": lambda: compare("Frames", 1),
     "frames-8": lambda: compare("Frames", 8),
     "nested-1": lambda: compare("Nested", 1),

@@ -26,6 +26,7 @@ from sim_protocol import errors
 from sim_protocol.conform import Conformance, own_form
 from sim_protocol.framing import read_results
 from sim_protocol.limits import MAX_VALUE_BYTES
+from sim_protocol.regions import map_region
 from sim_protocol.rows import Rows, pack_value, unpack_value
 from sim_protocol.spaces import Spaces
 from sim_protocol.throttle import ThrottledLog
@@ -177,6 +178,7 @@ class Pool:
             elif link.is_leaving or 0 < self.description.recycle_after <= slot.episodes or self._is_over_share():
                 self._retire(slot)
             else:
+                errand.has_region = slot.region is not None
                 self._outgoing[link].resets.append(errand)
                 slot.episodes += 1
                 self._enter(slot, _RESETTING)
@@ -202,6 +204,7 @@ class Pool:
         assert slot.link
         del slot.link.slots[slot.instance]
         slot.link, slot.state, slot.stale, slot.episodes = None, State.EMPTY, False, 0
+        slot.region = None
         self._count(-1)
         self._advance(slot)
 
@@ -314,9 +317,10 @@ class Pool:
 
     def _take_results(self, link: Link, results: pb.Results, block: Any) -> None:
         instances, is_reset = results.instances[:], results.reset
-        rows = read_results(results, block, len(instances))
-        if not instances:
+        first = link.slots.get(instances[0]) if instances else None
+        if not instances or (first and first.state is _CLOSING and len(instances) == 1):
             return
+        rows = read_results(results, block, len(instances), first.region if first else None)
         self._conformance.check_results(rows)
         if seconds := results.seconds[:]:
             self.busy_s += sum(seconds)
@@ -352,6 +356,7 @@ class Pool:
         for opened in reply.opened:
             self._accept(opened.description)
             if slot := self._settle(link, opened.instance, State.OPENING):
+                slot.region = map_region(opened.region) if link.is_near else None
                 self._patience.saw(Phase.START, time.monotonic() - slot.since)
                 self._advance(slot)
         for answer in reply.answers:

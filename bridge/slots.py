@@ -40,13 +40,14 @@ PHASES = {
 class Slot:
     __slots__ = (
         "address", "episodes", "errand", "index", "instance", "is_reported", "link", "loss", "not_before",
-        "retries", "since", "stale", "state",
+        "region", "retries", "since", "stale", "state",
     )  # fmt: skip
 
     def __init__(self, index: int) -> None:
         self.index, self.state, self.since = index, State.EMPTY, 0.0
         self.link: Link | None = None
         self.address, self.instance, self.episodes = "", 0, 0
+        self.region: memoryview | None = None
         # A reset or call that is yet to be answered. It waits for an instance if there is none.
         self.errand: pb.Reset | pb.Call | None = None
         self.not_before, self.retries = 0.0, 0

@@ -68,8 +68,12 @@ def compress(block: bytes) -> bytes:
     return lz4.block.compress(block, store_size=False)
 
 
-def read_results(results: Results, block: Any, count: int) -> Rows:
-    if results.lz4:
+def read_results(results: Results, block: Any, count: int, region: memoryview | None) -> Rows:
+    if results.HasField("region_offset"):
+        if region is None:
+            raise ProtocolError("results point into a region that was not mapped")
+        block = region[results.region_offset :][: parse_layout(results.form).size]
+    elif results.lz4:
         size = parse_layout(results.form).size * count
         if size > MAX_MESSAGE_BYTES:
             raise ProtocolError(f"a compressed block would take {size:,} bytes")

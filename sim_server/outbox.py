@@ -10,6 +10,7 @@ from sim_protocol.conform import Conformance
 from sim_protocol.errors import SURVIVED, InvalidValueError
 from sim_protocol.flatten import LENT_BYTES, Signature, flatten, prune
 from sim_protocol.layout import layout_of
+from sim_protocol.regions import Region
 from sim_protocol.rows import Rows
 from sim_protocol.v1.simulator_pb2 import Failure, Reply
 from sim_server.channel import Receipt, WorkerEnd
@@ -33,6 +34,7 @@ class Outbox:
     def __init__(self, channel: WorkerEnd) -> None:
         self._channel = channel
         self.may_compress = False
+        self.regions: dict[int, Region] = {}  # of the instances whose client has mapped theirs
         self._blocks_until_try = 0
         self._cpu_s = process_time()
         self._reported: set[str] = set()
@@ -89,18 +91,16 @@ class Outbox:
     def flush(self) -> None:
         chunks: list[Any] = []
         for (_, is_reset, _), batch in self._batches.items():
-            size = batch.layout.size * len(batch.instances)
-            packed = self._compressed(batch.chunks, size)
-            chunks += (
-                (framing.block_header(len(packed)), packed) if packed else (framing.block_header(size), *batch.chunks)
+            results = self.reply.results.add(
+                instances=batch.instances, form=batch.layout.form, reset=is_reset, seconds=batch.seconds
             )
-            self.reply.results.add(
-                instances=batch.instances,
-                form=batch.layout.form,
-                reset=is_reset,
-                seconds=batch.seconds,
-                lz4=bool(packed),
-            )
+            block, size = batch.chunks, batch.layout.size * len(batch.instances)
+            region = self.regions.get(batch.instances[0]) if len(batch.instances) == 1 else None
+            if region and (offset := region.write(block, size)) is not None:
+                results.region_offset, block, size = offset, [], 0
+            elif packed := self._compressed(block, size):
+                results.lz4, block, size = True, [packed], len(packed)
+            chunks += (framing.block_header(size), *block)
             self.receipt.answered.extend(batch.instances)
             if not is_reset:
                 self.receipt.step_seconds.extend(batch.seconds)

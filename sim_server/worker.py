@@ -22,6 +22,7 @@ from sim_protocol.conform import Conformance
 from sim_protocol.errors import InvalidValueError, RemoteSimError
 from sim_protocol.flatten import prune
 from sim_protocol.limits import PROTOCOL_VERSION
+from sim_protocol.regions import Region
 from sim_protocol.rows import Rows, pack_value, unpack_value
 from sim_protocol.transport import keep_large_buffers
 from sim_protocol.v1 import simulator_pb2 as pb
@@ -40,6 +41,7 @@ class _Instance:
     env: Any
     conformance: Conformance
     multi_agent: bool
+    region: Region | None
 
 
 def main(hosting: Hosting, connection: socket.socket, shared: Any, folder: str, number: int) -> None:
@@ -105,9 +107,12 @@ class _Worker:
         self._outbox.flush()
 
     def close(self, instance: int) -> None:
-        env = self.instances.pop(instance).env
+        closing = self.instances.pop(instance)
+        self._outbox.regions.pop(instance, None)
+        if closing.region:
+            closing.region.close()
         try:
-            getattr(env, "close", lambda: None)()
+            getattr(closing.env, "close", lambda: None)()
         except Exception:
             traceback.print_exc()
 
@@ -118,13 +123,16 @@ class _Worker:
             init = {**self._hosting.init, **(unpack_value(opening.setup.init) or {})}
             env, spaces = loading.build(self._hosting.simulator, init, opening.setup.render_mode)
             description = self._describe(env, spaces.pack())
+            region = None if opening.accepts_lz4 else Region.for_space(spaces.observation)
         except Exception as error:
             self._outbox.add_failure(opening.instance, pb.Failure.CANNOT_START, _explain(error))
             return
         # Shared between equal instances, so that their results batch together.
         conformance = self._conformances.setdefault(description.spaces.SerializeToString(), Conformance(spaces))
-        self.instances[opening.instance] = _Instance(env, conformance, spaces.multi_agent)
-        self._outbox.reply.opened.add(instance=opening.instance, description=description)
+        self.instances[opening.instance] = _Instance(env, conformance, spaces.multi_agent, region)
+        self._outbox.reply.opened.add(
+            instance=opening.instance, description=description, region=region.offer if region else None
+        )
         self._outbox.receipt.answered.append(opening.instance)
 
     def _describe(self, env: Any, spaces: pb.Spaces) -> pb.Description:
@@ -144,6 +152,8 @@ class _Worker:
 
     def _reset(self, reset: pb.Reset) -> None:
         instance, began = self.instances[reset.instance], perf_counter()
+        if reset.has_region and instance.region:
+            self._outbox.regions[reset.instance] = instance.region
         try:
             seed = reset.seed if reset.HasField("seed") else None
             outcome = instance.env.reset(seed=seed, options=unpack_value(reset.options))

@@ -1,6 +1,7 @@
 """Malformed and excessive messages, in both directions, and gRPC's own traps."""
 
 import contextlib
+import os
 import queue
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +16,7 @@ from benchmarks.proxy import Proxy
 from bridge import InstanceLostError, InvalidValueError, ProtocolError, RemoteSimEnv, RemoteSimVectorEnv
 from sim_protocol import framing
 from sim_protocol.limits import MAX_INSTANCES, MAX_MESSAGE_BYTES, MAX_STREAMS
+from sim_protocol.regions import map_region
 from sim_protocol.rows import Rows
 from sim_protocol.spaces import Spaces
 from sim_protocol.transport import SERVICE
@@ -132,14 +134,25 @@ def test_a_client_that_stops_reading_cannot_grow_the_server(serve, raw):
     assert eventually(lambda: server.status().load.used == 0)
 
 
-def test_a_1080p_frame_gets_through_and_is_compressed_off_loopback(serve, closing, cleanup, monkeypatch):
+@pytest.mark.parametrize(
+    ("path", "low", "high"), [("shared memory", 0, 1e4), ("container", 37e6, 38e6), ("network", 1e4, 1e6)]
+)
+def test_1080p_frames_get_through_each_way(path, low, high, serve, closing, cleanup, monkeypatch):
     proxy = cleanup.enter_context(Proxy(serve("tests.sims:Camera").address))
-    for is_near, low, high in ((True, 24e6, 26e6), (False, 0, 1e6)):
-        monkeypatch.setattr("bridge.link.is_loopback", lambda host, answer=is_near: answer)
-        proxy.bytes_from_server, env = 0, closing(RemoteSimVectorEnv(proxy.address, num_envs=2))
-        env.reset()
-        assert (env.step([0, 0])[0] == 1).all()
-        assert low < proxy.bytes_from_server < high
+    monkeypatch.setattr("bridge.link.is_loopback", lambda host: path != "network")
+    if path == "container":
+        monkeypatch.setattr("os.readlink", lambda path: "/another/process/file")
+    env = closing(RemoteSimVectorEnv(proxy.address, num_envs=2))
+    frames = [env.reset()[0], env.step([0, 0])[0], env.step([0, 0])[0]]
+    assert [np.unique(frame[:, ::99]).tolist() for frame in frames] == [[0], [1], [2]]
+    assert low < proxy.bytes_from_server < high
+
+
+def test_a_server_cannot_have_any_other_file_mapped(tmp_path):
+    (tmp_path / "secret").write_text("private")
+    with (tmp_path / "secret").open() as file:
+        paths = (str(tmp_path / "secret"), f"/proc/{os.getpid()}/fd/{file.fileno()}")
+        assert [map_region(pb.Region(path=path)) for path in paths] == [None, None]
 
 
 def test_a_client_with_keepalive_pings_may_wait_on_a_long_call(serve, raw):

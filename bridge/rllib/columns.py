@@ -19,11 +19,11 @@ from ray.rllib.core.columns import Columns
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 from ray.rllib.env.utils.infinite_lookback_buffer import InfiniteLookbackBuffer
 from ray.rllib.utils.metrics import RLMODULE_INFERENCE_TIMER, WEIGHTS_SEQ_NO
-from ray.rllib.utils.numpy import convert_to_numpy, flatten_inputs_to_1d_tensor
+from ray.rllib.utils.numpy import flatten_inputs_to_1d_tensor
 from ray.rllib.utils.spaces.space_utils import clip_action, get_base_struct_from_space, unsquash_action
-from ray.rllib.utils.torch_utils import convert_to_torch_tensor
 
 from bridge.batch import INFO, Batch, action_rows
+from bridge.rllib.forward import forward, to_arrays, to_tensors
 from bridge.rllib.recorder import LOST, SEED, Mode, Recorder
 from bridge.rllib.view import View
 from bridge.slots import Result
@@ -118,10 +118,10 @@ class ColumnRecorder(Recorder):
 
     def _run_module(self, observations: Any, explore: bool, timestep: int) -> tuple[dict[str, Any], Any]:
         runner, module = self._runner, self._runner.module
-        inputs = {Columns.OBS: convert_to_torch_tensor(observations, device=runner._device)}
+        inputs = {Columns.OBS: to_tensors(observations, runner._device)}
         with runner.metrics.log_time(RLMODULE_INFERENCE_TIMER):
-            outputs = module.forward_exploration(inputs, t=timestep) if explore else module.forward_inference(inputs)
-        outputs = convert_to_numpy(self._get_actions(rl_module=module, batch=outputs, episodes=[None], explore=explore))
+            outputs = forward(module, inputs, explore, timestep)
+        outputs = to_arrays(self._get_actions(rl_module=module, batch=outputs, episodes=[None], explore=explore))
         actions = outputs[Columns.ACTIONS]
         for_env = outputs.pop(Columns.ACTIONS_FOR_ENV, actions)
         if runner.config.normalize_actions:

@@ -15,6 +15,7 @@ from ray.rllib.utils.metrics import (
 from ray.rllib.utils.spaces.space_utils import unbatch
 
 from bridge.batch import INFO, Batch, action_rows, value_rows
+from bridge.rllib.forward import forward
 from bridge.rllib.recorder import LOST, SEED, Mode, Recorder
 from bridge.rllib.view import View
 from bridge.slots import Result
@@ -94,10 +95,7 @@ class LiveRecorder(Recorder):
             outputs = {Columns.ACTIONS: self._random_actions(episodes)}
         else:
             with runner.metrics.log_time(RLMODULE_INFERENCE_TIMER):
-                if mode.explore:
-                    outputs = runner.module.forward_exploration(self._to_module, t=timestep)
-                else:
-                    outputs = runner.module.forward_inference(self._to_module)
+                outputs = forward(runner.module, self._to_module, mode.explore, timestep)
             arguments = self._connector_arguments(mode, MODULE_TO_ENV_CONNECTOR)
             outputs = runner._module_to_env(batch=outputs, episodes=episodes, **arguments)
         actions = outputs.pop(Columns.ACTIONS)

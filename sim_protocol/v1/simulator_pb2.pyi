@@ -161,12 +161,22 @@ class Open(_message.Message):
     def __init__(self, instance: _Optional[int] = ..., setup: _Optional[_Union[Setup, _Mapping]] = ..., accepts_lz4: bool = ...) -> None: ...
 
 class Opened(_message.Message):
-    __slots__ = ["description", "instance"]
+    __slots__ = ["description", "instance", "region"]
     DESCRIPTION_FIELD_NUMBER: _ClassVar[int]
     INSTANCE_FIELD_NUMBER: _ClassVar[int]
+    REGION_FIELD_NUMBER: _ClassVar[int]
     description: Description
     instance: int
-    def __init__(self, instance: _Optional[int] = ..., description: _Optional[_Union[Description, _Mapping]] = ...) -> None: ...
+    region: Region
+    def __init__(self, instance: _Optional[int] = ..., description: _Optional[_Union[Description, _Mapping]] = ..., region: _Optional[_Union[Region, _Mapping]] = ...) -> None: ...
+
+class Region(_message.Message):
+    __slots__ = ["key", "path"]
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    PATH_FIELD_NUMBER: _ClassVar[int]
+    key: str
+    path: str
+    def __init__(self, path: _Optional[str] = ..., key: _Optional[str] = ...) -> None: ...
 
 class Reply(_message.Message):
     __slots__ = ["answers", "closed", "failures", "heartbeat", "notices", "opened", "results", "rows"]
@@ -207,30 +217,34 @@ class Request(_message.Message):
     def __init__(self, closes: _Optional[_Iterable[int]] = ..., kills: _Optional[_Iterable[int]] = ..., opens: _Optional[_Iterable[_Union[Open, _Mapping]]] = ..., resets: _Optional[_Iterable[_Union[Reset, _Mapping]]] = ..., steps: _Optional[_Iterable[_Union[Steps, _Mapping]]] = ..., calls: _Optional[_Iterable[_Union[Call, _Mapping]]] = ..., claim: _Optional[_Union[Claim, _Mapping]] = ...) -> None: ...
 
 class Reset(_message.Message):
-    __slots__ = ["instance", "options", "seed"]
+    __slots__ = ["has_region", "instance", "options", "seed"]
+    HAS_REGION_FIELD_NUMBER: _ClassVar[int]
     INSTANCE_FIELD_NUMBER: _ClassVar[int]
     OPTIONS_FIELD_NUMBER: _ClassVar[int]
     SEED_FIELD_NUMBER: _ClassVar[int]
+    has_region: bool
     instance: int
     options: Value
     seed: int
-    def __init__(self, instance: _Optional[int] = ..., seed: _Optional[int] = ..., options: _Optional[_Union[Value, _Mapping]] = ...) -> None: ...
+    def __init__(self, instance: _Optional[int] = ..., seed: _Optional[int] = ..., options: _Optional[_Union[Value, _Mapping]] = ..., has_region: bool = ...) -> None: ...
 
 class Results(_message.Message):
-    __slots__ = ["cpu_seconds", "form", "instances", "lz4", "reset", "seconds"]
+    __slots__ = ["cpu_seconds", "form", "instances", "lz4", "region_offset", "reset", "seconds"]
     CPU_SECONDS_FIELD_NUMBER: _ClassVar[int]
     FORM_FIELD_NUMBER: _ClassVar[int]
     INSTANCES_FIELD_NUMBER: _ClassVar[int]
     LZ4_FIELD_NUMBER: _ClassVar[int]
+    REGION_OFFSET_FIELD_NUMBER: _ClassVar[int]
     RESET_FIELD_NUMBER: _ClassVar[int]
     SECONDS_FIELD_NUMBER: _ClassVar[int]
     cpu_seconds: float
     form: bytes
     instances: _containers.RepeatedScalarFieldContainer[int]
     lz4: bool
+    region_offset: int
     reset: bool
     seconds: _containers.RepeatedScalarFieldContainer[float]
-    def __init__(self, instances: _Optional[_Iterable[int]] = ..., form: _Optional[bytes] = ..., reset: bool = ..., seconds: _Optional[_Iterable[float]] = ..., lz4: bool = ..., cpu_seconds: _Optional[float] = ...) -> None: ...
+    def __init__(self, instances: _Optional[_Iterable[int]] = ..., form: _Optional[bytes] = ..., reset: bool = ..., seconds: _Optional[_Iterable[float]] = ..., lz4: bool = ..., cpu_seconds: _Optional[float] = ..., region_offset: _Optional[int] = ...) -> None: ...
 
 class Setup(_message.Message):
     __slots__ = ["init", "render_mode"]

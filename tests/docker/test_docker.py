@@ -88,11 +88,11 @@ def test_the_fixture_for_users(sim_server, closing):  # noqa: F811
 def test_the_compose_files_simulators_serve(cleanup, closing, monkeypatch):
     require_programs("docker-compose")
     monkeypatch.setenv("REMOTE_SIM_TOKEN", "for-this-test")
-    monkeypatch.setenv("SIMULATOR_IMAGE", server_image())
+    variables = {**os.environ, "SIMULATOR_IMAGE": server_image()}
 
     def compose(*arguments):
         command = ["docker-compose", "-f", ROOT / "deploy/docker/compose.yaml", "-p", f"test{os.getpid()}", *arguments]
-        return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+        return subprocess.run(command, env=variables, check=True, stdout=subprocess.PIPE, text=True).stdout
 
     cleanup.callback(compose, "down", "--volumes")
     compose("up", "-d", "--no-build", "simulator")
