@@ -40,9 +40,8 @@ class Toy(gym.Env):
 class Frames(Toy):
     """Noise that costs nothing to make and cannot be compressed, so only moving it counts."""
 
-    observation_space = spaces.Box(0, 255, (480, 640, 3), np.uint8)
-
     def __init__(self):
+        self.observation_space = spaces.Box(0, 255, (480, 640, 3), np.uint8)
         self.frame = np.random.default_rng(0).integers(0, 256, (480, 640, 3), np.uint8)
 
     def observe(self):

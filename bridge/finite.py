@@ -10,6 +10,9 @@ from bridge.batch import OBSERVATION, REWARD, Batch
 from sim_protocol.conform import inside
 from sim_protocol.layout import Part
 
+# Learners work in float32, where anything larger is infinite.
+_LARGEST = float(np.finfo(np.float32).max)
+
 
 def find_non_finite(batch: Batch, *, allow_infinite_observations: bool) -> dict[int, str]:
     """For each bad position in the batch, the leaf and its value."""
@@ -20,11 +23,11 @@ def find_non_finite(batch: Batch, *, allow_infinite_observations: bool) -> dict[
                 rows.layout.notes[name] = list(_float_leaves(root, name))
             for path, part in rows.layout.notes[name]:
                 column = rows.column(part)
-                good = np.isfinite(column)
+                good = np.isfinite(column) if column.itemsize <= 4 else np.abs(column) <= _LARGEST
                 if good.all():
                     continue
                 if field == OBSERVATION and allow_infinite_observations:
-                    good = ~np.isnan(column)
+                    good |= np.isinf(column)
                 positions = np.arange(batch.size)[where]
                 for row in np.flatnonzero(~good.reshape(rows.count, -1).all(axis=1)):
                     index = tuple(np.argwhere(~good[row])[0].tolist()) if part.shape else ()

@@ -36,7 +36,8 @@ _GREETING_S = 1.0
 class Fleet:
     def __init__(self, settings: Settings, claim: pb.Claim | None = None) -> None:
         self._settings, self._claim = settings, claim
-        self.setup = pb.Setup(render_mode=settings.render_mode)
+        hang_s = 0.0 if settings.start_timeout_s else settings.hang_timeout_s
+        self.setup = pb.Setup(render_mode=settings.render_mode, hang_timeout_s=hang_s)
         if settings.init:
             self.setup.init.CopyFrom(pack_value(settings.init, "init"))
         self.target = open_target(settings)

@@ -39,7 +39,7 @@ class Journal:
             run[1] += 1
             run[2] += row
 
-    def save(self, folder: str, init: Any, error: Exception) -> Path:
+    def save(self, folder: str, init: Any, error: Exception, allows_infinity: bool) -> Path:
         record = {
             "format": FORMAT,
             "seed": self.seed,
@@ -47,6 +47,7 @@ class Journal:
             "init": init,
             "error": str(error),
             "actions": [(layout.form, count, bytes(rows)) for layout, count, rows in self._runs],
+            "allows_infinity": allows_infinity,
             "is_whole": self._room >= 0,
         }
         path = Path(folder).expanduser() / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}-seed{self.seed}.fault"

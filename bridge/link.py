@@ -46,6 +46,10 @@ class Link:
         beat = self.heartbeat
         return beat.load.capacity - beat.load.used + beat.held - len(self.slots) if beat else 0
 
+    def avoid(self) -> None:
+        """For a while, new instances come here only if no other server has room."""
+        self.avoid_until = time.monotonic() + 30
+
     def send(self, request: pb.Request) -> None:
         self._requests.put(request.SerializeToString())
 

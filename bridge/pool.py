@@ -178,6 +178,10 @@ class Pool:
             elif link.is_leaving or 0 < self.description.recycle_after <= slot.episodes or self._is_over_share():
                 self._retire(slot)
             else:
+                # A replacement cannot go on with the old instance's generator, but a seeded run stays repeatable.
+                if not (slot.episodes or errand.HasField("seed") or slot.seed is None):
+                    errand.seed = random.Random(slot.seed).getrandbits(31)
+                slot.seed = errand.seed if errand.HasField("seed") else slot.seed
                 errand.has_region = slot.region is not None
                 self._outgoing[link].resets.append(errand)
                 slot.episodes += 1
@@ -245,7 +249,7 @@ class Pool:
         for slot in self.slots:
             if slot.state in PHASES:
                 self._judge(slot, now - slot.since)
-            elif slot.state is _CLOSING and now - slot.since > _CLOSE_S:
+            elif slot.state is _CLOSING and now - slot.since > _CLOSE_S and not self._may_be_queued(slot):
                 self._retire(slot, kill=True)
         if not self._claim:
             overdue = [s for s, since in self._unplaced.items() if now - since > self.fleet.connect_timeout_s]
@@ -254,6 +258,11 @@ class Pool:
                 assert shortage
                 self.release(slot.index)
                 self._events.append(Fault(slot.index, shortage))
+
+    def _may_be_queued(self, closing: Slot) -> bool:
+        """In a packed process a close waits behind the calls of others, which have limits of their own."""
+        siblings = closing.link.slots.values() if closing.link and self.description.per_process > 1 else ()
+        return any(other.state in PHASES and other.since < closing.since + _CLOSE_S for other in siblings)
 
     def _update_share(self) -> None:
         if self._claim:
@@ -395,13 +404,17 @@ class Pool:
         error = kind(f"the simulator on {link.address} {verb}:\n{failure.message}")
         if failure.cause in errors.SURVIVED:
             if slot := self._settle(link, failure.instance, None):
+                if isinstance(slot.errand, pb.Reset):  # Some simulators never recover from that.
+                    slot.loss = error
+                    self._retire(slot)
                 slot.errand = None
                 self._events.append(Fault(slot.index, error))
         elif slot := link.slots.get(failure.instance):
             if failure.cause == pb.Failure.FULL:
                 slot.not_before = time.monotonic() + 0.5  # Until a heartbeat shows how full it is.
             else:
-                link.avoid_until = time.monotonic() + (30 if kind is errors.SimulatorStartError else 0)
+                if kind is errors.SimulatorStartError:
+                    link.avoid()
                 self._fail(slot, error)
             self._enter(slot, _CLOSING)
 

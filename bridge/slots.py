@@ -40,7 +40,7 @@ PHASES = {
 class Slot:
     __slots__ = (
         "address", "episodes", "errand", "index", "instance", "is_reported", "link", "loss", "not_before",
-        "region", "retries", "since", "stale", "state",
+        "region", "retries", "seed", "since", "stale", "state",
     )  # fmt: skip
 
     def __init__(self, index: int) -> None:
@@ -50,6 +50,7 @@ class Slot:
         self.region: memoryview | None = None
         # A reset or call that is yet to be answered. It waits for an instance if there is none.
         self.errand: pb.Reset | pb.Call | None = None
+        self.seed: int | None = None  # the latest that its instances were given
         self.not_before, self.retries = 0.0, 0
         self.stale = False  # The outstanding request was overtaken, and its answer is dropped.
         self.is_reported = False

@@ -74,6 +74,7 @@ class RemoteSimVectorEnv(VectorEnv):
                 pool.reset(index, seed[index], self._exchange.options(options))
                 self._awaited.add(index)
                 self._latest[index] = None
+                self._final.pop(index, None)
             self._collect(self.num_envs, math.inf)
             self._raise_faults()
             for index in self._ready.difference(chosen):
@@ -112,6 +113,7 @@ class RemoteSimVectorEnv(VectorEnv):
             for indices, rows in steps:
                 pool.step(indices, rows)
             for index in restarting:
+                self._latest[index] = None  # A failed reset has no episode to truncate.
                 pool.reset(index, None, self._exchange.options(None))
             pool.flush()
             self._needs_reset -= restarting

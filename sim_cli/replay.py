@@ -28,20 +28,20 @@ def replay(fault_file: str, env_config: dict[str, Any]) -> None:
     click.echo(f"seed {record['seed']}, options {record['options']}")
     with contextlib.closing(Pool(settings, 1)) as pool:
         pool.reset(0, record["seed"], record["options"])
-        _await_outcome(pool, "the reset")
+        _await_outcome(pool, record, "the reset")
         steps = 0
         for steps, action in enumerate(recorded_actions(record), 1):
             pool.step([0], Rows.of(action))
-            _await_outcome(pool, f"step {steps}, with the action {action!r}")
+            _await_outcome(pool, record, f"step {steps}, with the action {action!r}")
     cut = "" if record["is_whole"] else " The episode was too long to be recorded to its end."
     click.echo(f"{steps} steps ran without a fault.{cut} The recorded one was:\n{record['error']}")
 
 
-def _await_outcome(pool: Pool, what: str) -> None:
+def _await_outcome(pool: Pool, record: dict[str, Any], what: str) -> None:
     events: Any = []
     while not events:
         events = pool.poll(60)
     if isinstance(events[0], Fault):
         raise type(events[0].error)(f"at {what}: {events[0].error}")
-    if bad := find_non_finite(Batch(events), allow_infinite_observations=False):
+    if bad := find_non_finite(Batch(events), allow_infinite_observations=record["allows_infinity"]):
         raise InvalidValueError(f"at {what}: {bad[0]}")

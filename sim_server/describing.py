@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import queue
 import selectors
-import threading
 import time
 from typing import Callable
 
@@ -21,17 +20,24 @@ class Describer:
     def __init__(self, launcher: Launcher, seats: Seats) -> None:
         self._launcher, self._seats = launcher, seats
         self._known: dict[int, pb.Description] = {}
-        self._building = threading.Lock()
+        self._builders: dict[int, Callable[[], bool]] = {}
 
     def describe(self, setup: pb.Setup, still_wanted: Callable[[], bool]) -> pb.Description:
-        key = hash(setup.SerializeToString())
-        known = self._known.get(key)
-        if known is None:
-            with self._building:
-                known = self._known.get(key) or self._build_in_a_seat(setup, still_wanted)
-                if len(self._known) >= _REMEMBERED_SETUPS:
-                    self._known.popitem()
-                self._known[key] = known
+        key = hash((setup.init.form, setup.init.row, setup.render_mode))
+        while (known := self._known.get(key)) is None:
+            # Runners that ask at the same time share one build, and other setups do not wait for it.
+            if self._builders.setdefault(key, still_wanted) is still_wanted:
+                try:
+                    known = self._known.get(key) or self._build_in_a_seat(setup, still_wanted)
+                    if len(self._known) >= _REMEMBERED_SETUPS:
+                        self._known.popitem()
+                    self._known[key] = known
+                    break
+                finally:
+                    del self._builders[key]
+            if not still_wanted():
+                raise SimulatorStartError("nobody waits for it any more")
+            time.sleep(0.02)
         description = pb.Description(load=self._seats.load())
         description.MergeFrom(known)
         return description
@@ -54,9 +60,10 @@ class Describer:
         process = WorkerProcess(self._launcher, lambda _, reason: endings.put(reason))
         channel, reply = process.channel, pb.Reply()
         channel.send(pb.Request(opens=[pb.Open(setup=setup)]).SerializeToString())
+        process.busy_since, hang_s = time.monotonic(), setup.hang_timeout_s or float("inf")
         with selectors.DefaultSelector() as selector:
             selector.register(channel.socket, selectors.EVENT_READ)
-            while not reply.ByteSize() and endings.empty() and still_wanted():
+            while not reply.ByteSize() and endings.empty() and still_wanted() and process.idle_seconds <= hang_s:
                 channel.flush()
                 try:
                     if selector.select(0.005 if channel.unsent else 0.2):
@@ -68,4 +75,6 @@ class Describer:
         channel.close()
         if reply.opened:
             return reply.opened[0].description
+        if process.idle_seconds > hang_s:
+            reason = f"hung: it used no CPU and moved no bytes for {hang_s:g} s (`hang_timeout_s`). It {reason}"
         raise SimulatorStartError(reply.failures[0].message if reply.failures else f"its process {reason}")

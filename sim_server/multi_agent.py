@@ -19,7 +19,7 @@ def adapt_multi_agent(env: Any) -> tuple[Any, Spaces] | None:
     adapted: Any
     inner = getattr(env, "unwrapped", env)
     if hasattr(inner, "get_observation_space") and hasattr(inner, "possible_agents"):
-        adapted, observed, acted = inner, inner.get_observation_space, inner.get_action_space
+        adapted, observed, acted = env, inner.get_observation_space, inner.get_action_space
         agents = inner.possible_agents or inner.agents or list(inner.observation_spaces or ())
     elif hasattr(env, "possible_agents") and callable(env.observation_space):
         adapted = _TurnBased(env) if hasattr(env, "agent_iter") else _Parallel(env)

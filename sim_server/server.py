@@ -36,6 +36,7 @@ from sim_server.settings import Hosting, Listening
 log = logging.getLogger(__name__)
 
 LIVENESS_SERVICE = "liveness"
+_START_S = 3600
 _OPTIONS = [
     *GRPC_OPTIONS,
     ("grpc.so_reuseport", 0),  # Or a second server would share an occupied port without an error.
@@ -78,8 +79,10 @@ def serve(
         cleanup.callback(service.launcher.janitor.finish)
         # An owner asks for the description at once, with the `init` that the simulator may need.
         if not is_owned:
+            log.info("building one %s, to check it and to read its spaces", hosting.simulator)
+            deadline = time.monotonic() + _START_S
             try:
-                service.describer.describe(pb.Setup(), lambda: not wake.is_set())
+                service.describer.describe(pb.Setup(), lambda: not wake.is_set() and time.monotonic() < deadline)
             except SimulatorStartError as error:
                 if wake.is_set():
                     return

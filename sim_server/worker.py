@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import faulthandler
+import gc
 import mmap
 import os
 import signal
@@ -45,6 +46,7 @@ class _Instance:
 
 
 def main(hosting: Hosting, connection: socket.socket, shared: Any, folder: str, number: int) -> None:
+    gc.freeze()  # A collection would write to every inherited object, and so copy its page.
     _isolate(folder, number)
     memory = None
     if shared is not None:

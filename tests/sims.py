@@ -322,6 +322,23 @@ def rllib_pair():
     return make_multi_agent("CartPole-v1")({"num_agents": 2})
 
 
+def wrapped_pair():
+    return gym.wrappers.TransformReward(rllib_pair(), lambda rewards: dict.fromkeys(rewards, 7))
+
+
+class OneSeat(Counter):
+    """Loads slowly if it gets the only licence, and fails at once otherwise."""
+
+    def __init__(self, seat):
+        super().__init__()
+        self.seat = Path(seat)
+        self.seat.touch(exist_ok=False)
+        time.sleep(2)
+
+    def close(self):
+        self.seat.unlink()
+
+
 class Unseeded(Counter):
     def reset(self, *, seed=None, options=None):
         return super().reset(seed=int.from_bytes(os.urandom(4), "little"), options=options)

@@ -76,8 +76,9 @@ def test_a_stopped_step_still_closes_its_simulator(puppet_server, closing, tmp_p
 
 def test_a_hung_constructor_is_stopped(serve):
     server = serve("tests.sims:Puppet")
-    with pytest.raises(SimulatorStartError, match="did not start within 1 s"):
-        RemoteSimEnv(server.address, init={"on_start": "sleep"}, start_timeout_s=1)
+    for key, message in (("start_timeout_s", "did not start within 1 s"), ("hang_timeout_s", "hung: it used no CPU")):
+        with pytest.raises(SimulatorStartError, match=message):
+            RemoteSimEnv(server.address, init={"on_start": "sleep"}, **{key: 1})
     assert eventually(lambda: server.status().load.used == 0)
 
 
@@ -202,3 +203,21 @@ def test_a_step_that_timed_out_is_never_sent_again(serve, closing):
     assert "step_timeout_s" in info["remote_sim_lost"]
     assert_recovers(env)
     assert server.status().steps <= 2
+
+
+def test_a_seeded_run_repeats_across_replacements(closing):
+    def starts():
+        env = closing(RemoteSimEnv("local://tests.sims:Counter?recycle_after=1"))
+        return [env.reset(seed=seed)[0][0] for seed in (0, None, None)]
+
+    assert starts() == starts()
+    assert len(set(starts())) == 3
+
+
+def test_a_close_waits_for_a_slow_neighbour_in_its_process(serve, closing, monkeypatch):
+    monkeypatch.setattr("bridge.pool._CLOSE_S", 0.5)
+    env = closing(RemoteSimVectorEnv(serve("tests.sims:Puppet", "--per-process=2").address, num_envs=2))
+    env.reset(options={"fault": "sleep:2"})
+    env.send([0], [1])
+    env._exchange.pool.release(0)
+    assert env.recv()[1][0, 1] == 1 / 30

@@ -6,7 +6,7 @@ import pytest
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from hypothesis import given, settings
 
-from bridge import ConfigError, InvalidValueError, RemoteSimVectorEnv, SimulatorCrashError
+from bridge import ConfigError, InvalidValueError, RemoteSimVectorEnv, SimulatorCrashError, SimulatorError
 from tests import sims
 from tests.helpers import assert_identical
 from tests.strategies import any_spaces
@@ -129,3 +129,21 @@ def test_a_loss_can_truncate(mode, puppet_server, closing):
     assert last[1].tolist() == first[1].tolist()
     assert "SIGKILL" in flags["remote_sim_lost"][1]
     assert env.step([0, 0])[0][0, 1] == 2 / 30
+
+
+def test_a_reset_drops_an_episode_end_that_was_not_collected(puppet_server, closing):
+    env = closing(RemoteSimVectorEnv(puppet_server.address, autoreset_mode="same_step", init={"length": 2}))
+    env.reset()
+    env.step([0])
+    env.send([0])
+    env.reset()
+    assert env.step([0])[2].tolist() == [False]
+
+
+def test_truncating_does_not_hide_a_failing_reset(puppet_server, closing):
+    env = closing(RemoteSimVectorEnv(puppet_server.address, on_lost="truncate", init={"length": 1, "on_reset": "once"}))
+    env.reset()
+    env.step([0])
+    with pytest.raises(SimulatorError, match="cannot be reset twice"):
+        env.step([0])
+    assert env.step([0])[0][0, 1] == 0

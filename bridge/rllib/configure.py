@@ -44,8 +44,9 @@ def autoconfigure(config: Any, *, probe: bool = True) -> Any:
     config.env_config = checks.env_config_of(config)
     settings = Settings.parse(config.env_config)
     with contextlib.ExitStack() as on_error:
-        on_error.callback(scaling.scale_back, settings.target)
-        scaling.scale_up(settings, 1)
+        ticket = scaling.begin(settings)
+        config.remote_sim = {**plan_of(config), "scaling": ticket}
+        on_error.callback(scaling.scale_back, ticket)
         # The claim asks for nothing; it makes servers say who else has one.
         with contextlib.closing(Fleet(settings, pb.Claim(client="autoconfigure"))) as fleet:
             _Configurer(config, settings, fleet).run(probe)
@@ -87,7 +88,8 @@ class _Configurer:
         config.remote_sim = {**plan_of(config), "chosen": self._chosen}
         self._log_table(timing)
         if scaling.is_kubernetes(self._settings):
-            scaling.fit_replicas(self._settings, sizes.total(facts), max(description.load.capacity, 1), len(beats))
+            replicas = math.ceil(sizes.total(facts) / max(description.load.capacity, 1))
+            scaling.fit_replicas(plan_of(config)["scaling"], self._settings, replicas, len(beats))
 
     def _is_given(self, name: str) -> bool:
         return given.is_given(self._config, self._defaults, name)

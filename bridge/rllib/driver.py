@@ -13,7 +13,7 @@ from ray.rllib.callbacks.callbacks import RLlibCallback
 from ray.rllib.utils.metrics import ENV_RUNNER_RESULTS, EVALUATION_RESULTS
 
 from bridge.rllib.ledger import RESULTS_KEY
-from bridge.rllib.plan import Style, steps_in_round, style_of
+from bridge.rllib.plan import Style, plan_of, steps_in_round, style_of
 from bridge.rllib.runner import Briefing
 from bridge.rllib.scaling import scale_back
 from bridge.rllib.seeds import Seeds
@@ -112,7 +112,7 @@ class Dispatcher:
             if self._tally:
                 ray.kill(self._tally)
             if not self._config.in_evaluation:
-                scale_back(self._config.env_config["target"])
+                scale_back(plan_of(self._config).get("scaling", ""))
 
 
 def _call_runner(func: Any, briefing: Briefing, runner: Any, /, *args: Any, **kwargs: Any) -> Any:

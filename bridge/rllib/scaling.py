@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import atexit
 import logging
-import math
+import uuid
 from typing import Any
 
 from bridge.extras import import_with_extra
@@ -20,21 +20,23 @@ def is_kubernetes(settings: Settings) -> bool:
     return settings.target.lower().startswith("k8s://")
 
 
-def scale_up(settings: Settings, replicas: int) -> None:
+def begin(settings: Settings) -> str:
+    """Makes sure of one pod, and returns a ticket for the calls below."""
     if not settings.max_replicas:
-        return
+        return ""
     if not is_kubernetes(settings):
         raise ConfigError("`max_replicas` needs a k8s:// target")
-    if settings.target not in _scalers:
-        _scalers[settings.target] = import_with_extra("bridge.targets.k8s_scaler", "k8s").Scaler(settings.target)
-        atexit.register(scale_back, settings.target)
-    _scalers[settings.target].raise_to(min(replicas, settings.max_replicas))
+    ticket = uuid.uuid4().hex
+    _scalers[ticket] = import_with_extra("bridge.targets.k8s_scaler", "k8s").Scaler(settings.target)
+    atexit.register(scale_back, ticket)
+    _scalers[ticket].raise_to(1)
+    return ticket
 
 
-def fit_replicas(settings: Settings, instances: int, per_pod: int, ready_pods: int) -> int:
-    replicas = math.ceil(instances / per_pod)
-    scale_up(settings, replicas)
-    if not settings.max_replicas and replicas > ready_pods:
+def fit_replicas(ticket: str, settings: Settings, replicas: int, ready_pods: int) -> None:
+    if settings.max_replicas:
+        _scalers[ticket].raise_to(min(replicas, settings.max_replicas))
+    elif replicas > ready_pods:
         command = import_with_extra("bridge.targets.k8s_scaler", "k8s").scale_command(settings.target, replicas)
         log.info(
             "training could use %d pods, and %d are ready. Set `max_replicas`, or run: %s",
@@ -42,9 +44,8 @@ def fit_replicas(settings: Settings, instances: int, per_pod: int, ready_pods: i
             ready_pods,
             command,
         )
-    return replicas
 
 
-def scale_back(target: Any) -> None:
-    if scaler := _scalers.pop(str(target).strip(), None):
+def scale_back(ticket: str) -> None:
+    if scaler := _scalers.pop(ticket, None):
         scaler.restore()

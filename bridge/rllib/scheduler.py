@@ -18,7 +18,7 @@ from bridge.rllib.seeds import Seeds
 from bridge.rllib.tally import Quota
 from bridge.rllib.tolerance import Tolerance
 from bridge.slots import Fault, Result, State
-from sim_protocol.errors import InstanceLostError, InvalidValueError, RemoteSimError, SimulatorCrashError
+from sim_protocol.errors import InstanceLostError, InvalidValueError, RemoteSimError
 from sim_protocol.throttle import ThrottledLog
 
 log = logging.getLogger(__name__)
@@ -33,11 +33,12 @@ FAULT_KEY = "remote_sim_fault"
 class _Run:
     """One slot's episode, from the request for its reset."""
 
-    __slots__ = ("began", "journal", "latest", "steps", "units")
+    __slots__ = ("began", "is_penalised", "journal", "latest", "retry_s", "steps", "units")
 
     def __init__(self, journal: Journal) -> None:
         self.journal, self.began = journal, 0.0
         self.steps = self.units = 0
+        self.is_penalised, self.retry_s = False, 0.0
         self.latest: Result | None = None
 
 
@@ -79,18 +80,23 @@ class Scheduler:
         needs_ends = whole and not self._pool.description.max_episode_steps
         self._step_cap = self._settings.max_episode_steps or (DEFAULT_STEP_CAP if needs_ends else math.inf)
         lockstep = self._settings.lockstep
-        # Slots that have an instance go first, in case there is no capacity for the others.
-        for slot in sorted(self._pool.slots, key=lambda slot: not lockstep and slot.state is State.EMPTY):
-            if slot.index not in self._runs:
-                self._begin(slot.index)
+        self._fill()
         while (room := self._room()) > 0 and time.monotonic() < deadline:
             self._act(timestep())
             events = self._take_in_lockstep() if lockstep else self._take(room)
             if events:
                 self._observe(events)
+            elif episodes < math.inf:
+                self._fill()
         if not lockstep:  # The simulators work on while the learner does.
             self._act(timestep())
         self._pool.flush()
+
+    def _fill(self) -> None:
+        # Slots that have an instance go first, in case there is no capacity for the others.
+        vacant = [slot for slot in self._pool.slots if slot.index not in self._runs]
+        for slot in sorted(vacant, key=lambda slot: not self._settings.lockstep and slot.state is State.EMPTY):
+            self._begin(slot.index)
 
     def _room(self) -> float:
         if self._episodes < math.inf:
@@ -159,6 +165,7 @@ class Scheduler:
                 faults.append(Fault(slot, error))
             results = [result for position, result in enumerate(results) if position not in bad]
         if faults:
+            self._tolerance.has_worked |= bool(results)
             seen: set[str] = set()
             results += filter(None, [self._handle(fault, seen) for fault in faults])
             batch = Batch(results)
@@ -190,8 +197,9 @@ class Scheduler:
         for slot in self.recorder.observe(results, batch, capped, self._mode):
             run = self._end(slot)
             self.durations[run.journal.seed] = time.monotonic() - run.began
-            self._tolerance.episode_finished()
-            self._begin(slot)
+            if not run.is_penalised:
+                self._tolerance.episode_finished(self._pool.slots[slot].address)
+            self._begin(slot, run.retry_s)
 
     def _end(self, slot: int) -> _Run:
         run = self._runs.pop(slot)
@@ -203,31 +211,38 @@ class Scheduler:
 
     def _handle(self, fault: Fault, seen: set[str]) -> Result | None:
         """Starts over on a fresh instance. Returns a last step, if crashes are to be penalised."""
-        slot, error, run = fault.slot, fault.error, self._runs[fault.slot]
+        pool, tolerance, slot, error = self._pool, self._tolerance, fault.slot, fault.error
+        run, server, link = self._runs[slot], pool.slots[slot].address, pool.slots[slot].link
         is_innocent = type(error) is InstanceLostError
-        # One crash of a packed process comes once for each instance in it.
-        is_news = not (isinstance(error, InstanceLostError) and str(error) in seen)
+        # The end of a packed process comes once for each instance in it, and its culprit is unknown.
+        is_shared = isinstance(error, InstanceLostError) and pool.description.per_process > 1
+        is_news = not ((is_innocent or is_shared) and str(error) in seen)
         seen.add(str(error))
-        self._pool.release(slot)
+        pool.release(slot)
         self.counts["faults"] += is_news
-        if not is_innocent and is_news and (run.latest or self._tolerance.has_worked):
+        if not is_innocent and is_news and (run.latest or tolerance.has_worked):
             self._warn(f"{error}{self._save(run, error)}")
-        delay_s = 0.0
+
         if run.latest is None:
-            delay_s = self._tolerance.start_failed(slot, error)
-            trying = any(other.state in (State.OPENING, State.RESETTING) for other in self._pool.slots)
-            if self._tolerance.never_starts(trying) and not self._quota.others_worked_within(5):
+            run.retry_s = tolerance.start_failed(slot, error)
+            starting = [other.index for other in pool.slots if other.state in (State.OPENING, State.RESETTING)]
+            if tolerance.never_starts(starting) and not self._quota.others_worked_within(5):
                 raise error
-        else:
-            is_shared = isinstance(error, SimulatorCrashError) and self._pool.description.per_process > 1
-            if self._settings.crash_penalty is not None and not is_innocent and not is_shared:
-                return self._penalty(run.latest, error)
+        elif not is_innocent and is_news:
+            run.is_penalised = self._settings.crash_penalty is not None and not is_shared
+            instances = len(link.slots) if link else 0
+            run.retry_s = tolerance.episode_failed(server, instances, run.steps, is_penalised=run.is_penalised)
+            if tolerance.all_are_broken(usable.address for usable in pool.fleet.usable()):
+                raise type(error)(f"on every server, many episodes in a row have failed. In the last, {error}")
+        if run.retry_s and link:
+            link.avoid()
+        if run.latest and run.is_penalised:
+            return self._penalty(run.latest, error)
+        if run.latest:
             self.recorder.lose(slot)
             self.lost_seeds.append(run.journal.seed)
         del self.durations[self._end(slot).journal.seed]
-        self._begin(slot, delay_s)
-        if run.latest and not is_innocent and is_news:
-            self._tolerance.episode_failed(run.steps, error)
+        self._begin(slot, run.retry_s)
         return None
 
     def _penalty(self, latest: Result, error: RemoteSimError) -> Result:
@@ -247,7 +262,7 @@ class Scheduler:
         if self._saved_faults > _SAVED_FAULTS:
             return ""
         try:
-            path = run.journal.save(self._settings.fault_dir, self._settings.init, error)
+            path = run.journal.save(self._settings.fault_dir, self._settings.init, error, self._allows_infinity)
         except OSError as problem:
             return f"\nThe episode could not be saved: {problem}"
         return f"\nTo repeat it: remote-sim replay {shlex.quote(str(path))} {shlex.quote(self._settings.target)}"

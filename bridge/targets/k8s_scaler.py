@@ -6,7 +6,11 @@ take the right to patch the Deployment, and with it the right to run any image.
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import logging
+import threading
+import time
 import uuid
 from typing import Any
 
@@ -16,29 +20,53 @@ from sim_protocol.errors import ConfigError, RemoteSimError
 log = logging.getLogger("bridge.autoconfigure")
 
 
+_RENEW_S = 2.0
+_RUN_PREFIX = "run."
+
+
 class Scaler:
     def __init__(self, target: str) -> None:
-        self._cluster, self._holder = Cluster(target), uuid.uuid4().hex
+        self._cluster, self._run = Cluster(target), _RUN_PREFIX + uuid.uuid4().hex
         self._deployment = _find_deployment(self._cluster)
         self._record = f"{self._cluster.service}-scale"
+        self._write(**{"original": self._read().get("original", str(self._replicas())), self._run: "0"})
+        self._done = threading.Event()
+        self._renewer = threading.Thread(target=self._renew, daemon=True)
+        self._renewer.start()
+
+    def _renew(self) -> None:
+        """A count that rises tells other runs that this one lives, whatever their clocks say."""
+        for count in itertools.count(1):
+            if self._done.wait(_RENEW_S):
+                return
+            with contextlib.suppress(RemoteSimError):
+                self._write(**{self._run: str(count)})
 
     def raise_to(self, replicas: int) -> None:
         """Never lowers the count, since another run may be using the pods."""
-        current = self._cluster.call("get", "deployments/scale", name=self._deployment)["spec"].get("replicas", 0)
-        original = self._read().get("original", str(current))
-        self._write(original=original, holder=self._holder)
-        if replicas > current:
+        if replicas > (current := self._replicas()):
             log.info("scaling the Deployment %s from %d to %d pods", self._deployment, current, replicas)
             self._scale(replicas)
 
     def restore(self) -> None:
+        """Scales back, unless another run is still alive."""
+        self._done.set()
+        self._renewer.join(15)
         try:
+            self._write(**{self._run: None})
             record = self._read()
-            if record.get("holder") == self._holder:  # Otherwise a later run has taken over.
+            if any(key.startswith(_RUN_PREFIX) for key in record):
+                time.sleep(3 * _RENEW_S)
+                if self._read().items() - record.items():
+                    return
+            if "original" in record:
                 self._scale(int(record["original"]))
-                self._write(original=None, holder=None)
+                self._write(**dict.fromkeys(record))
         except RemoteSimError as error:
             log.warning("the Deployment %s was not scaled back; the next run will do it: %s", self._deployment, error)
+
+    def _replicas(self) -> int:
+        return int(self._cluster.call("get", "deployments/scale", name=self._deployment)["spec"].get("replicas", 0))
 
     def _read(self) -> dict[str, str]:
         return self._cluster.call("get", "configmaps", name=self._record).get("data") or {}

@@ -247,12 +247,14 @@ class Results(_message.Message):
     def __init__(self, instances: _Optional[_Iterable[int]] = ..., form: _Optional[bytes] = ..., reset: bool = ..., seconds: _Optional[_Iterable[float]] = ..., lz4: bool = ..., cpu_seconds: _Optional[float] = ..., region_offset: _Optional[int] = ...) -> None: ...
 
 class Setup(_message.Message):
-    __slots__ = ["init", "render_mode"]
+    __slots__ = ["hang_timeout_s", "init", "render_mode"]
+    HANG_TIMEOUT_S_FIELD_NUMBER: _ClassVar[int]
     INIT_FIELD_NUMBER: _ClassVar[int]
     RENDER_MODE_FIELD_NUMBER: _ClassVar[int]
+    hang_timeout_s: float
     init: Value
     render_mode: str
-    def __init__(self, init: _Optional[_Union[Value, _Mapping]] = ..., render_mode: _Optional[str] = ...) -> None: ...
+    def __init__(self, init: _Optional[_Union[Value, _Mapping]] = ..., render_mode: _Optional[str] = ..., hang_timeout_s: _Optional[float] = ...) -> None: ...
 
 class Space(_message.Message):
     __slots__ = ["box", "dict", "discrete", "graph", "multi_binary", "multi_discrete", "one_of", "opaque", "sequence", "text", "tuple"]

@@ -15,6 +15,7 @@ from benchmarks.proxy import Proxy
 from bridge import ConfigError, NoServerError, RemoteSimEnv, autoconfigure
 from bridge.settings import Settings
 from bridge.targets import k8s
+from bridge.targets.k8s_scaler import Scaler
 from tests import ROOT
 from tests.docker.images import puppet_image
 from tests.helpers import eventually, require, require_programs
@@ -120,6 +121,8 @@ def test_max_replicas_scales_up_and_back_even_after_a_killed_trainer(cluster, ra
     assert replicas(cluster) == 2
     algorithm = autoconfigure(base_config(TARGET, max_replicas=3).env_runners(num_env_runners=0)).build_algo()
     try:
+        assert replicas(cluster) == 3
+        Scaler(TARGET).restore()  # A shorter run comes and goes.
         assert replicas(cluster) == 3
         assert algorithm.train()["env_runners"]["num_env_steps_sampled"] == 200
     finally:

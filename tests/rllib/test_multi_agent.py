@@ -100,3 +100,9 @@ def test_an_unknown_policy_id_is_named_before_and_during_sampling(runner):
     config.multi_agent(policy_mapping_fn=lambda agent, episode: "typo" if episode and episode.env_t else "p")
     with pytest.raises(ConfigError, match="maps the agent 'late' to 'typo'"):
         runner(config.multi_agent(policies={"p"})).sample()
+
+
+def test_a_wrapper_around_a_multi_agent_simulator_applies(closing):
+    env = closing(RemoteSimMultiAgentEnv("local://tests.sims:wrapped_pair"))
+    env.reset()
+    assert env.step({0: 0, 1: 0})[1] == {0: 7, 1: 7}

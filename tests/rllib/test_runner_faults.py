@@ -1,5 +1,6 @@
 """Faults as one runner meets them. Each test also checks the data."""
 
+import pickle
 import signal
 import threading
 import time
@@ -164,3 +165,44 @@ def test_trainers_share_servers_evenly_and_make_room_for_evaluation(config, runn
     evaluating = config(addresses)
     evaluating.in_evaluation = True
     assert len(runner(evaluating, envs=1).sample(num_episodes=2)) == 2  # Neither trainer is running.
+
+
+@pytest.mark.parametrize("room", [2, 8])
+def test_one_broken_server_does_not_stop_the_run(room, config, runner, serve):
+    good = serve("tests.sims:Counter", "--init={length: 60, step_s: 0.01}", f"--capacity={room}")
+    broken = serve("tests.sims:Flaky", "--init={length: 60, one_in: 1}", "--capacity=8")
+    assert_replays(collect(runner(config([good.address, broken.address])), 5), length=60)
+    assert good.status().load.used == min(room, 4)
+
+
+def test_a_hang_in_a_packed_process_penalises_nobody(config, runner):
+    made = config(
+        "local://tests.sims:Flaky?per_process=4", init={"faults": ["sleep"]}, step_timeout_s=0.3, crash_penalty=-50
+    )
+    own = runner(made.debugging(seed=0))
+    assert_replays(collect(own, 1, 40))
+    assert health(own)["episodes_lost"] > 0
+
+
+def test_a_penalty_does_not_hide_a_simulator_that_always_fails(config, runner, puppet_server):
+    with pytest.raises(SimulatorError, match="in a row"):
+        collect(runner(config(puppet_server.address, reset_options={"fault": "raise"}, crash_penalty=-1), envs=2), 9)
+
+
+def test_a_number_too_large_for_the_learner_is_a_fault(config, runner, puppet_server):
+    result = pickle.dumps((np.array([0, 1e60, 0, 0]), 0.0, False, False, {}))
+    with pytest.raises(InvalidValueError, match=r"observation\[1\] is 1e\+60"):
+        collect(runner(config(puppet_server.address, reset_options={"result": result})), 1)
+
+
+def test_refusals_do_not_stop_a_run_whose_one_licence_is_still_loading(config, runner, tmp_path):
+    own = runner(config("local://tests.sims:OneSeat", init={"seat": str(tmp_path / "seat")}), envs=4)
+    assert_replays(collect(own, 1))
+
+
+def test_an_idle_instance_takes_over_an_episode_that_lost_its_server(config, runner, serve):
+    quick = serve("tests.sims:Counter", "--capacity=1")
+    stuck = serve("tests.sims:Counter", "--capacity=1", "--init=step_s=600")
+    own = runner(config([quick.address, stuck.address], server_wait_s=5), envs=2)
+    threading.Timer(1.5, stuck.process.kill).start()
+    assert len(assert_replays(own.sample(num_episodes=2))) == 2
