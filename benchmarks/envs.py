@@ -63,7 +63,7 @@ def compare(workload, count, *options, host="127.0.0.1", prefix=()):
         env = RemoteSimEnv(ours.address) if count == 1 else RemoteSimVectorEnv(ours.address, num_envs=count)
         contestants["remote-sim"] = stepper(cleanup.enter_context(contextlib.closing(env)), action)
         if workload == "Frames":  # As for a server in a container, which cannot share its memory.
-            with mock.patch("bridge.pool.map_region", return_value=None):
+            with mock.patch("bridge.replies.map_region", return_value=None):
                 env = type(env)(ours.address, num_envs=count)
                 contestants["remote-sim, frames in gRPC"] = stepper(
                     cleanup.enter_context(contextlib.closing(env)), action

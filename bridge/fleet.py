@@ -35,7 +35,7 @@ _GREETING_S = 1.0
 
 class Fleet:
     def __init__(self, settings: Settings, claim: pb.Claim | None = None) -> None:
-        self._settings, self._claim = settings, claim
+        self._settings, self.claim = settings, claim
         hang_s = 0.0 if settings.start_timeout_s else settings.hang_timeout_s
         self.setup = pb.Setup(render_mode=settings.render_mode, hang_timeout_s=hang_s)
         if settings.init:
@@ -61,8 +61,8 @@ class Fleet:
         for address in listed - self.links.keys():
             if now >= self._retry_at.get(address, 0):
                 self.links[address] = Link(address, self.dialer, self.inbox)
-                if self._claim:
-                    self.links[address].send(pb.Request(claim=self._claim))
+                if self.claim:
+                    self.links[address].send(pb.Request(claim=self.claim))
         for address in self.problems.keys() - listed:
             del self.problems[address], self._retry_at[address]
         for address, link in list(self.links.items()):

@@ -7,7 +7,6 @@ has two halves that are written in turn, so a row stays whole until the next but
 from __future__ import annotations
 
 import contextlib
-import math
 import mmap
 import os
 import re
@@ -75,4 +74,4 @@ def map_region(offer: pb.Region) -> memoryview | None:
 def _bytes_in(space: Any) -> int:
     if isinstance(space, (spaces.Dict, spaces.Tuple)):
         return sum(map(_bytes_in, space.spaces.values() if isinstance(space, spaces.Dict) else space.spaces))
-    return int(math.prod(space.shape) * space.dtype.itemsize) if isinstance(space, spaces.Box) else 0
+    return int(space.low.nbytes) if isinstance(space, spaces.Box) else 0

@@ -24,5 +24,5 @@ os.environ.update(
     SDL_VIDEODRIVER="dummy",
     SDL_AUDIODRIVER="dummy",
     OMP_NUM_THREADS="1",
-    PYTHONPATH=str(ROOT),
+    PYTHONPATH=os.pathsep.join([str(ROOT), str(ROOT / "examples")]),
 )

@@ -242,18 +242,18 @@ class _Runner:
         return ordered
 
     def _log_health(self: Any, scheduler: Scheduler, finished: int, began: float) -> None:
-        pool, now = self._pool, time.monotonic()
+        usage, now = self._pool.take_usage(), time.monotonic()
         self._ledger.forget(scheduler.lost_seeds)
         sums = {
             **dict.fromkeys(("faults", "episodes_penalised", "wait_s"), 0),
             **scheduler.counts,
             "episodes_lost": len(scheduler.lost_seeds),
             "episodes_finished": finished,
-            "slow_calls": pool.slow_calls,
+            "slow_calls": usage.slow_calls,
             "sample_s": now - began,
-            "simulator_busy_s": pool.busy_s,
-            "simulator_cpu_s": pool.cpu_s,
-            "simulator_held_s": pool.take_held_s(),
+            "simulator_busy_s": usage.busy_s,
+            "simulator_cpu_s": usage.cpu_s,
+            "simulator_held_s": usage.held_s,
             "runner_s": now - self._measured_at,
         }
         self.metrics.log_dict(sums, key=RESULTS_KEY, reduce="sum")
@@ -261,7 +261,7 @@ class _Runner:
             self.metrics.log_value((RESULTS_KEY, f"{name}_lifetime"), sums[name], reduce="lifetime_sum")
         scheduler.counts.clear()
         scheduler.lost_seeds.clear()
-        pool.busy_s, pool.cpu_s, pool.slow_calls, self._measured_at = 0.0, 0.0, 0, now
+        self._measured_at = now
 
     def get_state(self, *args: Any, **kwargs: Any) -> Any:
         own = {

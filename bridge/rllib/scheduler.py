@@ -234,7 +234,7 @@ class Scheduler:
             run.retry_s = tolerance.episode_failed(server, instances, run.steps, is_penalised=run.is_penalised)
             if tolerance.all_are_broken(usable.address for usable in pool.fleet.usable()):
                 raise type(error)(f"on every server, many episodes in a row have failed. In the last, {error}")
-        if run.retry_s and link:
+        if link and not is_innocent:
             link.avoid()
         if run.latest and run.is_penalised:
             return self._penalty(run.latest, error)
