@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import logging
+import time
 
 import sim_cli.quiet_ray  # noqa: F401
 
@@ -80,11 +81,14 @@ def thousand():
         start = functools.partial(remote_sim, "even", "--init=step_s=0.2", "--capacity=50")
         servers = [cleanup.enter_context(start()) for _ in range(20)]
         sample = ours([server.address for server in servers], 1000, cleanup, batch=32_000)
-        sample()  # The instances start during the first batches.
+        began = time.monotonic()
+        sample()  # The instances start during this batch.
+        first_batch_s = time.monotonic() - began
         speed, memory = steady_rate(sample, 20), sum(family_memory_mb(server.pid) for server in servers)
     return {
         "remote-sim": speed,
         "limit": 5000.0,
+        "s for the first batch, with the start": first_batch_s,
         "share of the limit": speed / 5000,
         "MB for each instance": memory / 1000,
     }

@@ -50,6 +50,9 @@ class Instances:
         self.news = pb.Reply()
         self.refused = False
 
+    def __len__(self) -> int:
+        return len(self._worker_of)
+
     def handle(self, request: pb.Request) -> list[WorkerProcess]:
         """Passes each worker its share, and returns the workers whose sockets were too full."""
         shares: defaultdict[_Worker, pb.Request] = defaultdict(pb.Request)

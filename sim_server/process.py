@@ -45,22 +45,29 @@ class Launcher:
         # multiprocessing polls every child on each start, which is not safe across threads.
         self.lock = threading.Lock()
         self._numbers: dict[int, FileLock] = {}
+        self._returned: list[int] = []
+        self._untried = itertools.count()
         user = os.getuid() if sys.platform != "win32" else getpass.getuser()
         self._number_folder = os.path.join(tempfile.gettempdir(), f"remote-sim.numbers.{user}")
 
     def take_number(self) -> int:
-        """The lowest number that no worker on this machine has, since it may pick a port."""
+        """A low number that no worker on this machine has, since it may pick a port."""
         os.makedirs(self._number_folder, 0o700, exist_ok=True)
-        for number in itertools.filterfalse(self._numbers.__contains__, itertools.count()):
+        if not self._numbers:
+            self._returned, self._untried = [], itertools.count()
+        # Numbers that other servers held are not tried again, or starting n workers would take n² tries.
+        while True:
+            number = self._returned.pop() if self._returned else next(self._untried)
             lock = FileLock(os.path.join(self._number_folder, str(number)), thread_local=False)
             with contextlib.suppress(Timeout):
                 lock.acquire(blocking=False)
                 self._numbers[number] = lock
-                break
-        return number
+                return number
 
     def return_number(self, number: int) -> None:
-        self._numbers.pop(number).release()
+        with self.lock:
+            self._numbers.pop(number).release()
+            self._returned.append(number)
 
 
 class WorkerProcess:

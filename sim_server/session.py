@@ -27,6 +27,11 @@ from sim_server.stats import Stats
 _JOINED_BYTES = 256 << 10
 
 
+def _gathering_time(step_s: float, instances: int) -> float:
+    """A message costs far more than a reply in it, so many slow instances wait 2% of a step for each other."""
+    return min(0.02 * step_s, 0.005) if step_s >= 0.1 and instances > 32 else 0.0
+
+
 class Session:
     def __init__(self, launcher: Launcher, seats: Seats, stats: Stats, evict: Callable[[object], None]) -> None:
         self._launcher, self._seats, self._evict = launcher, seats, evict
@@ -40,7 +45,7 @@ class Session:
         self._to_watch: list[WorkerProcess] = []
         self._to_release: list[WorkerProcess] = []
         self._replies: list[bytes] = []
-        self._over = False
+        self._gather_s, self._over = 0.0, False
         self._violation: ProtocolError | None = None
 
     def serve(self, requests: Iterator[bytes]) -> Iterator[bytes]:
@@ -49,6 +54,9 @@ class Session:
         try:
             while not self._over:
                 ready = self._selector.select(max(next_heartbeat - time.monotonic(), 0))
+                if ready and self._gather_s:
+                    time.sleep(self._gather_s)
+                    ready = self._selector.select(0)
                 with self._lock:
                     for key, events in ready:
                         self._attend(key.data, events)
@@ -157,6 +165,8 @@ class Session:
         for receipt, reply in replies:
             self.instances.note(process, receipt)
             self._replies.append(reply)
+            if receipt.step_seconds:
+                self._gather_s = _gathering_time(receipt.step_seconds[0], len(self.instances))
         return True
 
     def _update_selector(self) -> None:

@@ -177,7 +177,10 @@ def test_one_broken_server_does_not_stop_the_run(room, config, runner, serve):
 
 def test_a_hang_in_a_packed_process_penalises_nobody(config, runner):
     made = config(
-        "local://tests.sims:Flaky?per_process=4", init={"faults": ["sleep"], "one_in": 6, "length": 5}, step_timeout_s=0.3, crash_penalty=-50
+        "local://tests.sims:Flaky?per_process=4",
+        init={"faults": ["sleep"], "one_in": 6, "length": 5},
+        step_timeout_s=0.3,
+        crash_penalty=-50,
     )
     own = runner(made.debugging(seed=0))
     assert_replays(collect(own, 1, 100), length=5)
