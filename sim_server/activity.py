@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import functools
+import threading
 import time
 from collections import defaultdict
 
@@ -21,7 +21,7 @@ class Activity:
 
     def idle_seconds(self, call_began: float, now: float) -> float:
         is_new_call = call_began != self._call_began
-        # Samples thin out as a call goes on, since each one costs a scan of all processes.
+        # Samples thin out as a call goes on.
         if is_new_call or now - self._sampled_at >= min((now - call_began) / 10, 10):
             cpu_s, moved = _usage(self._pid)
             busy = abs(cpu_s - self._cpu_s) > _ACTIVE_CPU_SHARE * (now - self._sampled_at) or moved != self._bytes
@@ -32,7 +32,7 @@ class Activity:
 
 
 def _usage(pid: int) -> tuple[float, int]:
-    children, family = _children_by_parent(int(time.monotonic())), [pid]
+    children, family = _families.children_by_parent(), [pid]
     cpu_s, moved = 0.0, 0
     for member in family:
         family.extend(child for child in children.get(member, ()) if child not in family)
@@ -43,10 +43,22 @@ def _usage(pid: int) -> tuple[float, int]:
     return cpu_s, moved
 
 
-@functools.lru_cache(maxsize=1)
-def _children_by_parent(second: int) -> dict[int, list[int]]:
-    children = defaultdict(list)
-    for pid in psutil.pids():
-        with contextlib.suppress(psutil.Error):
-            children[psutil.Process(pid).ppid()].append(pid)
-    return children
+class _Families:
+    """Who is whose child. That takes a scan of all processes, which may use 1% of a core."""
+
+    def __init__(self) -> None:
+        self._children: dict[int, list[int]] = {}
+        self._scanning, self._fresh_until = threading.Lock(), 0.0
+
+    def children_by_parent(self) -> dict[int, list[int]]:
+        with self._scanning:
+            if time.monotonic() >= self._fresh_until:
+                began, self._children = time.thread_time(), defaultdict(list)
+                for pid in psutil.pids():
+                    with contextlib.suppress(psutil.Error):
+                        self._children[psutil.Process(pid).ppid()].append(pid)
+                self._fresh_until = time.monotonic() + 100 * (time.thread_time() - began)
+            return self._children
+
+
+_families = _Families()

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -15,6 +16,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
 from bridge import CapacityError, RemoteSimEnv, RemoteSimVectorEnv, SimulatorError
+from sim_server.activity import Activity
 from tests import ROOT
 from tests.helpers import channel, cli, eventually, free_port, is_gone
 
@@ -183,3 +185,11 @@ def test_status_can_watch(puppet_server):
         time.sleep(0.1)
         watcher.send_signal(signal.SIGINT)
     assert ([servers[0]["capacity"] for servers in refreshes], watcher.returncode) == ([64, 64], 0)
+
+
+def test_many_slow_workers_share_one_scan_of_all_processes(monkeypatch):
+    scans, list_pids = [], psutil.pids
+    monkeypatch.setattr(psutil, "pids", lambda: scans.append(1) or list_pids() * 20)
+    with ThreadPoolExecutor(30) as threads:
+        list(threads.map(lambda _: Activity(os.getpid()).idle_seconds(1.0, 3.0), range(30)))
+    assert len(scans) == 1
