@@ -91,7 +91,9 @@ def _config(env_config: dict[str, Any], algorithm: str | None, file: str | None,
             settings = parse_json(text) if file.lower().endswith(".json") else parse_yaml(text)
         except (yaml.YAMLError, ValueError, RecursionError) as error:
             raise ConfigError(f"{file} is unreadable: {error}") from None
-        apply_settings(config, settings or {}, file)
+        if settings is None:
+            raise ConfigError(f"{file} holds no settings")
+        apply_settings(config, settings, file)
     config.environment(env_config=env_config)
     if seed is not None:
         config.debugging(seed=seed)

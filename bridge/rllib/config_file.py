@@ -16,6 +16,7 @@ SECTIONS = (
     "training", "env_runners", "learners", "rl_module", "evaluation", "environment", "reporting",
     "fault_tolerance", "resources", "debugging", "multi_agent",
 )  # fmt: skip
+_MAY_BE_OFF = ("timeout_s", "grad_clip", "minibatch_size", "_per_iteration")
 _SPELLINGS = {"lambda": "lambda_"}
 # These belong to RLlib's old API stack, and the new one ignores them without a word.
 _OLD_STACK = {"model": "model_config", "lr_schedule": "lr", "exploration_config": "explore"}
@@ -61,5 +62,7 @@ def _checked(config: Any, name: str, value: Any, source: str) -> Any:
         raise ConfigError(f"`{name}` in {source} must be true or false, not {value!r}")
     if type(default) in (int, float) and (isinstance(value, (str, bool)) and value != "auto"):
         raise ConfigError(f"`{name}` in {source} must be a number, not {value!r}")
+    if type(default) in (int, float) and value is None and not name.endswith(_MAY_BE_OFF):
+        raise ConfigError(f"`{name}` in {source} has no value")
     # 1e4 is a float to a parser, but RLlib counts with it.
     return int(value) if type(default) is int and isinstance(value, float) and value.is_integer() else value

@@ -13,7 +13,7 @@ from ray.rllib.callbacks.callbacks import RLlibCallback
 from ray.rllib.utils.metrics import ENV_RUNNER_RESULTS, EVALUATION_RESULTS
 
 from bridge.rllib.ledger import RESULTS_KEY
-from bridge.rllib.plan import Style, plan_of, steps_in_round, style_of
+from bridge.rllib.plan import Style, most_unreported_seeds, plan_of, steps_in_round, style_of
 from bridge.rllib.runner import Briefing
 from bridge.rllib.scaling import scale_back
 from bridge.rllib.seeds import Seeds
@@ -58,7 +58,7 @@ class _Memory:
     """Stands in for a local runner, whose checkpointed state otherwise holds these."""
 
     def __init__(self, config: Any) -> None:
-        self.seeds = Seeds(config.seed, 0, 1, is_evaluation=config.in_evaluation)
+        self.seeds = Seeds(config.seed, 0, config.num_env_runners + 1, is_evaluation=config.in_evaluation)
         self.reset_options = config.env_config.get("reset_options")
 
 
@@ -84,7 +84,10 @@ class Dispatcher:
             return original(func, *args, **kwargs)
         seeds, before = self.memory.seeds, self._delivered
         briefing = Briefing(next(self._rounds), self._delivered, self._tally, seeds.floor, self.memory.reset_options)
+        healthy = self._group.num_healthy_remote_workers()
         outcomes = original(functools.partial(_call_runner, func, briefing), *args, **kwargs)
+        if self._group.num_healthy_remote_workers() < healthy:
+            seeds.skip_lost(most_unreported_seeds(self._config))
         has_ids = kwargs.get("return_actor_ids")
         reports = [outcome[1] if has_ids else outcome for outcome in outcomes]
         for report in reports:

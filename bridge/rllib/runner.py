@@ -19,7 +19,15 @@ from bridge.pool import Pool
 from bridge.rllib.columns import ColumnRecorder, only_flattens
 from bridge.rllib.ledger import RESULTS_KEY, Ledger
 from bridge.rllib.live import LiveRecorder, MultiAgentRecorder
-from bridge.rllib.plan import FORMAT, Style, plan_of, steps_in_round, stored_description, style_of
+from bridge.rllib.plan import (
+    FORMAT,
+    Style,
+    most_unreported_seeds,
+    plan_of,
+    steps_in_round,
+    stored_description,
+    style_of,
+)
 from bridge.rllib.recorder import LOST, SEED, Mode, Recorder
 from bridge.rllib.scheduler import Scheduler
 from bridge.rllib.seeds import Seeds
@@ -141,9 +149,7 @@ class _Runner:
 
     def brief(self, briefing: Briefing) -> None:
         self.briefing, self.reset_options, self.steps_delivered = briefing, briefing.reset_options, 0
-        self.seeds.continue_from(
-            briefing.seed_floor, steps_in_round(self.config) + 2 * self.config.num_envs_per_env_runner
-        )
+        self.seeds.continue_from(briefing.seed_floor, most_unreported_seeds(self.config))
 
     def sample(
         self, *, num_timesteps: Any = None, num_episodes: Any = None, force_reset: bool = False, **kwargs: Any

@@ -28,3 +28,7 @@ class Seeds:
         """`unreported` is how many seeds an earlier life of this runner may have drawn past `floor`."""
         self.floor = floor + unreported * self._lanes if self._is_fresh else max(self.floor, floor)
         self._is_fresh = False
+
+    def skip_lost(self, unreported: int) -> None:
+        """A runner died. It may have been new, and so have skipped ahead before it drew."""
+        self.continue_from(self.floor + 2 * (unreported + 1) * self._lanes)

@@ -68,7 +68,7 @@ def test_no_seed_repeats_across_runners_and_restarts(run_seed, calls):
         drawn += [seeds.draw() for _ in range(count)]
         if dies:
             del runners[lane]
-            driver.continue_from(driver.floor + 2 * 20 * 4)
+            driver.skip_lost(20)
         else:
             driver.continue_from(max(driver.floor, seeds.floor))
     assert len(set(drawn)) == len(drawn)

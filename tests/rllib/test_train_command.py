@@ -101,6 +101,8 @@ def test_an_interrupted_save_keeps_the_last_checkpoint(tmp_path):
         ("lr: 0,001", "must be a number, not '0,001'"),
         ("lr: 1\nlr: 2", "'lr' is given twice"),
         ("lr: [", "is unreadable"),
+        ("gamma:", "`gamma` in .* has no value"),
+        ("", "holds no settings"),
         ("- lr", "must hold `name: value` pairs"),
     ],
 )
