@@ -22,12 +22,17 @@ def attempt(fault="", before_step=lambda server: None):
         return f"{outcome} after {time.monotonic() - began:.1f} s"
 
 
+def freeze(server):
+    server.process.send_signal(signal.SIGSTOP)
+    time.sleep(0.2)  # Its threads do not all stop at once.
+
+
 CASES = {
     "90 s of computing": lambda: attempt("spin:90"),
     "90 s of disk writes in a child": lambda: attempt("child-writes:90"),
     "a client silent for 10 minutes": lambda: attempt(before_step=lambda server: time.sleep(600)),
     "a step that sleeps for ever": lambda: attempt("sleep"),
-    "a frozen server": lambda: attempt(before_step=lambda server: server.process.send_signal(signal.SIGSTOP)),
+    "a frozen server": lambda: attempt(before_step=freeze),
     "a segfault": lambda: attempt("segfault"),
 }
 

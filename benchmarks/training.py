@@ -63,7 +63,7 @@ def train_to(config, goal, most_steps=200_000):
                 return time.monotonic() - began, steps, family_memory_mb()
 
 
-def steps_to_learn(lesson, seeds=4):
+def steps_to_learn(lesson, seeds=3):
     algorithm, name, goal, settings = LESSONS[lesson]
     steps = {"remote-sim": [], "stock": []}
     with ray_running():

@@ -21,6 +21,7 @@ from bridge.rllib.tally import start_tally
 from sim_protocol.errors import RemoteSimError
 
 _STOP_S = 10.0
+_LATE_S = 30.0
 _SAMPLING_METHODS = ("sample", "sample_get_state_and_metrics")
 
 
@@ -71,6 +72,7 @@ class Dispatcher:
         self._tally = start_tally() if config.num_env_runners > 1 and not config.in_evaluation else None
         if self._tally:  # A runner's time must not run while this starts.
             ray.get(self._tally.seconds_since_working.remote())
+        self._sample_timeouts = {config.sample_timeout_s, config.evaluation_sample_timeout_s} - {None, 0}
         self._rounds, self._delivered = itertools.count(), 0
         self._foreach = group.foreach_env_runner
         group.foreach_env_runner = functools.partial(self._call, self._foreach)
@@ -84,6 +86,9 @@ class Dispatcher:
             return original(func, *args, **kwargs)
         seeds, before = self.memory.seeds, self._delivered
         briefing = Briefing(next(self._rounds), self._delivered, self._tally, seeds.floor, self.memory.reset_options)
+        if kwargs.get("timeout_seconds") in self._sample_timeouts:
+            # Runners return before the timeout. On a loaded machine, what is only late must not be dropped.
+            kwargs["timeout_seconds"] += _LATE_S
         healthy = self._group.num_healthy_remote_workers()
         outcomes = original(functools.partial(_call_runner, func, briefing), *args, **kwargs)
         if self._group.num_healthy_remote_workers() < healthy:

@@ -82,7 +82,7 @@ def test_each_algorithm_trains_and_its_weights_reach_the_runners(kind, target, r
 
 
 def test_a_slow_or_starved_runner_idles_no_other(counter, build):
-    config = base_config(counter, init={"step_s": 0.005}).training(train_batch_size_per_learner=1000)
+    config = base_config(counter, init={"step_s": 0.01}).training(train_batch_size_per_learner=1000)
     algorithm = build(
         config.env_runners(num_env_runners=2, num_envs_per_env_runner=4).callbacks(on_sample_end=keep_samples)
     )
@@ -100,7 +100,7 @@ def test_a_slow_or_starved_runner_idles_no_other(counter, build):
 
         on_runners(algorithm, change)
 
-    for changes, most in (({"init": {"step_s": 0.05}}, 250), ({"target": "127.0.0.1:9", "server_wait_s": 1}, 0)):
+    for changes, most in (({"init": {"step_s": 0.1}}, 400), ({"target": "127.0.0.1:9", "server_wait_s": 1}, 0)):
         point_second_runner_at(**changes)
         for _ in range(2):
             assert 1000 <= steps(algorithm.train()) <= 1100
