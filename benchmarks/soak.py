@@ -108,7 +108,7 @@ def train_while(algorithm, storm, goes_on):
         )
         with contextlib.suppress(psutil.Error):
             pids = [os.getpid(), *storm.runner_pids, *(server.process.pid for server in storm.servers)]
-            memory.append(sum(psutil.Process(pid).memory_info().rss for pid in pids) / 1e6)
+            memory.append(sum(psutil.Process(pid).memory_full_info().uss for pid in pids) / 1e6)
     return steps / (time.monotonic() - began), memory
 
 

@@ -35,6 +35,8 @@ LESSONS = {
         "actor_lr": 2e-3, "critic_lr": 3e-3, "alpha_lr": 3e-3, "initial_alpha": 0.2, "gamma": 0.97, "tau": 0.02,
         "train_batch_size_per_learner": 64, "num_steps_sampled_before_learning_starts": 500,
         "model_config": {"fcnet_hiddens": [64, 64], "fcnet_activation": "relu"},
+        # Training returns would lag by an episode of every instance, so the policy itself is evaluated.
+        "evaluation_interval": 2, "evaluation_duration": 4, "evaluation_config": {"explore": False},
         "min_sample_timesteps_per_iteration": 200,
     }),
 }  # fmt: skip
@@ -57,8 +59,9 @@ def train_to(config, goal, most_steps=200_000):
         began, algorithm = time.monotonic(), config.build_algo()
         cleanup.callback(algorithm.stop)
         while True:
-            sampled = algorithm.train()["env_runners"]
-            steps = sampled["num_env_steps_sampled_lifetime"]
+            result = algorithm.train()
+            steps = result["env_runners"]["num_env_steps_sampled_lifetime"]
+            sampled = result.get("evaluation", result)["env_runners"]
             if sampled.get("episode_return_mean", goal - 1) >= goal or steps >= most_steps:
                 return time.monotonic() - began, steps, family_memory_mb()
 
@@ -72,7 +75,7 @@ def steps_to_learn(lesson, seeds=3):
                 **settings,
                 "seed": seed,
                 "num_env_runners": 0,
-                "metrics_num_episodes_for_smoothing": 20 if algorithm != "SAC" else 8,
+                "metrics_num_episodes_for_smoothing": 20 if algorithm != "SAC" else 4,
             }
             ours = autoconfigure(configured(algorithm, own, {"target": f"local://{name}"}))
             stock = stock_env(configured(algorithm, own), lambda: gym.make(name))
