@@ -18,14 +18,15 @@ from tests import ROOT
 from tests.helpers import CLI, cli, eventually, is_gone
 
 
+@pytest.mark.timeout(1200)  # Ray runs its workers at a low priority, so other tests slow this one a lot.
 def test_cartpole_passes_400_and_plays(tmp_path):
     trained = cli(
         "train",
-        "local://CartPole-v1",
+        "local://CartPole-v1?per_process=16",
         f"--config={ROOT}/examples/cartpole.yaml",
         "--stop-return=400",
         cwd=tmp_path,
-        timeout=280,
+        timeout=1100,
     )
     assert trained.returncode == 0, trained.stderr
     [run] = (tmp_path / "runs").iterdir()
