@@ -85,9 +85,7 @@ class _Checker:
     def _ask(self, send: Callable[[], None]) -> Result:
         began = time.monotonic()
         send()
-        events: Any = []
-        while not events:
-            events = self._pool.poll(60)
+        events: Any = self._pool.wait(1)
         if isinstance(events[0], Fault):
             raise events[0].error
         self._seconds[events[0].is_reset].append(time.monotonic() - began)

@@ -46,7 +46,7 @@ class OneInstance:
             return self._result()
 
     def _result(self) -> Any:
-        event: Any = self._exchange.wait(1)[0]
+        event: Any = self._exchange.pool.wait(1)[0]
         if isinstance(event, Fault):
             fault, event = event, self._exchange.truncation(event, self._latest)
             if event is None:

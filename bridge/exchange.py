@@ -6,7 +6,7 @@ from typing import Any, Sequence
 
 from bridge.pool import Pool
 from bridge.settings import Settings
-from bridge.slots import Answer, Event, Fault, Result
+from bridge.slots import Answer, Fault, Result
 from sim_protocol.errors import ConfigError, InstanceLostError, RemoteSimError, SimulatorError, SimulatorStartError
 from sim_protocol.rows import pack_value, unpack_value
 from sim_protocol.v1 import simulator_pb2 as pb
@@ -51,12 +51,6 @@ class Exchange:
         scenario = self.settings.reset_options
         return given if scenario is None else {**scenario, **(given or {})}
 
-    def wait(self, count: int) -> list[Event]:
-        events = self.pool.poll(60)
-        while len(events) < count:
-            events += self.pool.poll(60)
-        return events
-
     def truncation(self, fault: Fault, latest: Result | None) -> Result | None:
         """With `on_lost="truncate"`, the step that stands in for a lost one."""
         is_loss = isinstance(fault.error, (InstanceLostError, SimulatorError))
@@ -79,7 +73,7 @@ class Exchange:
         with self as pool:
             for index, call in enumerate(calls):
                 pool.call(index, call)
-            events = sorted(self.wait(len(calls)), key=lambda event: event.slot)
+            events = sorted(pool.wait(len(calls)), key=lambda event: event.slot)
         for event in events:
             if isinstance(event, Fault):
                 raise event.error

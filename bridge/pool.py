@@ -152,6 +152,13 @@ class Pool:
 
     # Waiting
 
+    def wait(self, count: int) -> list[Event]:
+        """Polls until there are at least so many events. Each request has a deadline of its own."""
+        events = self.poll(60)
+        while len(events) < count:
+            events += self.poll(60)
+        return events
+
     def poll(self, timeout_s: float) -> list[Event]:
         """Returns as soon as there are events."""
         now, inbox = time.monotonic(), self.fleet.inbox

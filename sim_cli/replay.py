@@ -38,9 +38,7 @@ def replay(fault_file: str, env_config: dict[str, Any]) -> None:
 
 
 def _await_outcome(pool: Pool, record: dict[str, Any], what: str) -> None:
-    events: Any = []
-    while not events:
-        events = pool.poll(60)
+    events: Any = pool.wait(1)
     if isinstance(events[0], Fault):
         raise type(events[0].error)(f"at {what}: {events[0].error}")
     if bad := find_non_finite(Batch(events), allow_infinite_observations=record["allows_infinity"]):
