@@ -6,7 +6,6 @@ import importlib
 import multiprocessing
 import os
 import subprocess
-from unittest import mock
 
 import gymnasium as gym
 
@@ -59,15 +58,14 @@ def compare(workload, count, *options, host="127.0.0.1", prefix=()):
         if not prefix:
             local = gym.vector.AsyncVectorEnv([make] * count, context="forkserver")
             contestants["AsyncVectorEnv"] = stepper(cleanup.enter_context(contextlib.closing(local)), action)
-        ours = cleanup.enter_context(remote_sim(workload, f"--host={host}", "--insecure", *options, prefix=prefix))
+        ours = cleanup.enter_context(
+            remote_sim(workload, f"--host={host}", "--insecure", "--capacity=128", *options, prefix=prefix)
+        )
         env = RemoteSimEnv(ours.address) if count == 1 else RemoteSimVectorEnv(ours.address, num_envs=count)
         contestants["remote-sim"] = stepper(cleanup.enter_context(contextlib.closing(env)), action)
-        if workload == "Frames":  # As for a server in a container, which cannot share its memory.
-            with mock.patch("bridge.replies.map_region", return_value=None):
-                env = type(env)(ours.address, num_envs=count)
-                contestants["remote-sim, frames in gRPC"] = stepper(
-                    cleanup.enter_context(contextlib.closing(env)), action
-                )
+        if not prefix:  # As for a server in a container, which shares neither memory nor sockets.
+            env = type(env)(ours.address, num_envs=count, grpc_only=True)
+            contestants["remote-sim, gRPC only"] = stepper(cleanup.enter_context(contextlib.closing(env)), action)
         for name, rival in RIVALS.items():
             setups[f"{name} setup"], contestants[name] = best_setup(
                 rival, workload, count, action, cleanup, host, prefix

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import queue
 import time
 from typing import Any, Callable, Iterator, NamedTuple
 
@@ -13,6 +12,7 @@ from gymnasium.utils.env_checker import data_equivalence
 
 from bridge.batch import Batch
 from bridge.finite import find_non_finite
+from bridge.inbox import Inbox
 from bridge.link import Link
 from bridge.pool import Pool
 from bridge.settings import Settings
@@ -21,6 +21,7 @@ from sim_protocol.conform import inside, own_form
 from sim_protocol.errors import CapacityError, ProtocolError, RemoteSimError
 from sim_protocol.limits import HEARTBEAT_S
 from sim_protocol.rows import Rows
+from sim_protocol.spaces import EVERYONE, of_actors
 from sim_protocol.v1 import simulator_pb2 as pb
 
 _PROMPT_S = 5.0
@@ -97,10 +98,6 @@ class _Checker:
     def _step(self, slot: int, action: Any) -> Result:
         return self._ask(lambda: self._pool.step([slot], Rows.of(action, "action")))
 
-    def _is_over(self, result: Any) -> bool:
-        flags = result[2:4]
-        return any(flag.get("__all__") for flag in flags) if self._spaces.multi_agent else any(flags)
-
     def _values(self) -> str:
         self._spaces.action.seed(0)
         result = self._reset(0, 1)
@@ -114,11 +111,11 @@ class _Checker:
                 )
             if problem := next(_outside(self._spaces.observation, value[0], "observation"), None):
                 raise _FailedError(f"{problem}. Widen the space, or clip the value")
-            if self._spaces.multi_agent and not result.is_reset and "__all__" not in value[2]:
+            if self._spaces.multi_agent and not result.is_reset and EVERYONE not in value[2]:
                 raise _FailedError('terminated has no "__all__". Add it, true once the episode is over')
-            if result.is_reset and self._is_over(value):
+            if result.is_reset and self._spaces.ends_episode(value):
                 raise _FailedError("a reset came back with a flag set. Send both as false")
-            if self._is_over(value) or len(self._actions) >= self._steps:
+            if self._spaces.ends_episode(value) or len(self._actions) >= self._steps:
                 return f"{len(self._actions)} random steps fit the spaces"
             self._actions.append(random_action(self._spaces, value))
             result = self._step(0, self._actions[-1])
@@ -150,7 +147,7 @@ class _Checker:
 
         def disturb(step: int) -> None:
             nonlocal other
-            if other is None or self._is_over(other):
+            if other is None or self._spaces.ends_episode(other):
                 other = self._reset(1, 2 + step).value()
             other = self._step(1, random_action(self._spaces, other)).value()
 
@@ -190,7 +187,7 @@ class _Checker:
             stream.wait(lambda: stream.link.heartbeat, _PROMPT_S, "no heartbeat came. Send one as a stream opens")
             yield stream
         finally:
-            stream.link.close()
+            stream.close()
 
     def _heartbeats(self) -> str:
         with self._stream() as stream:
@@ -229,7 +226,7 @@ class _Checker:
 
 class _Stream:
     def __init__(self, address: str, pool: Pool) -> None:
-        self._inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._inbox = Inbox()
         self._setup, self.link = pool.fleet.setup, Link(address, pool.fleet.dialer, self._inbox)
         self.limit_s = pool.settings.start_timeout_s or pool.settings.hang_timeout_s
         self.replies: list[pb.Reply] = []
@@ -244,12 +241,15 @@ class _Stream:
         while not condition():
             if self.error or time.monotonic() > deadline:
                 raise _FailedError(f"{advice} ({self.error})" if self.error else advice)
-            with contextlib.suppress(queue.Empty):
-                _, news, _ = self._inbox.get(timeout=0.02)
+            for _, news, _ in self._inbox.take(0.02):
                 if isinstance(news, Exception):
                     self.error = news
-                elif news.ByteSize():
+                elif news.results or news.opened or news.failures:  # A refusal may close instances first.
                     self.replies.append(news)
+
+    def close(self) -> None:
+        self.link.close()
+        self._inbox.close()
 
     def await_heartbeat(self) -> None:
         last = self.link.heartbeat
@@ -283,11 +283,10 @@ def random_action(of: Any, result: Any) -> Any:
             return space.sample((np.asarray(masks[0]) > 0).astype(np.int8))
         return space.sample()
 
-    observation, _, terminated, truncated, info = result
+    observation, *_, info = result
     if not of.multi_agent:
         return sample(of.action, observation, info)
-    actors = [agent for agent in observation if not (terminated.get(agent) or truncated.get(agent))]
-    return {agent: sample(of.action[agent], observation[agent], (info or {}).get(agent)) for agent in actors}
+    return {agent: sample(of.action[agent], own, (info or {}).get(agent)) for agent, own in of_actors(result).items()}
 
 
 def _outside(space: Any, value: Any, path: str) -> Iterator[str]:

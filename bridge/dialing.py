@@ -37,6 +37,7 @@ _ERRORS: dict[grpc.StatusCode, type[RemoteSimError]] = {
 class Dialer:
     def __init__(self, settings: Settings, token: str | None) -> None:
         keep_large_buffers()
+        self.is_grpc_only = settings.grpc_only
         self.metadata = (("authorization", f"Bearer {token}"),) if token else ()
         self._options, self._credentials = list(_OPTIONS), None
         if settings.tls_ca:

@@ -9,6 +9,7 @@ from bridge.settings import Settings
 from bridge.slots import Answer, Fault, Result
 from sim_protocol.errors import ConfigError, InstanceLostError, RemoteSimError, SimulatorError, SimulatorStartError
 from sim_protocol.rows import pack_value, unpack_value
+from sim_protocol.spaces import EVERYONE
 from sim_protocol.v1 import simulator_pb2 as pb
 
 LOST_KEY = "remote_sim_lost"
@@ -63,7 +64,7 @@ class Exchange:
             return None
         observation, info = latest.value()[0], {LOST_KEY: str(fault.error)}
         if self.pool.spaces.multi_agent:
-            flags = {"__all__": False}, {"__all__": True}
+            flags = {EVERYONE: False}, {EVERYONE: True}
             return Result.made_up(
                 fault.slot, (observation, dict.fromkeys(observation, 0.0), *flags, {"__common__": info})
             )

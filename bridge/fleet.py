@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import logging
-import queue
 import random
 import time
-from typing import Any
 
 import grpc
 
 from bridge.dialing import Dialer, error_from_rpc
+from bridge.inbox import Inbox
 from bridge.link import Link
 from bridge.settings import Settings
 from bridge.targets import open_target, release_target
@@ -47,7 +46,7 @@ class Fleet:
             release_target(self.target)
             raise
         self.connect_timeout_s = settings.connect_timeout_s or self.target.connect_timeout_s
-        self.inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self.inbox = Inbox()
         self.links: dict[str, Link] = {}
         self.problems: dict[str, Exception] = {}
         self._retry_at: dict[str, float] = {}
@@ -69,7 +68,7 @@ class Fleet:
             link.is_listed = address in listed
             link.silent_s, link.was_heard = 0.0 if link.was_heard else link.silent_s + elapsed, False
             if link.silent_s > self._settings.heartbeat_timeout_s:
-                self.inbox.put((link, NoServerError(f"{address}: no heartbeat for {link.silent_s:.0f} s"), None))
+                self.inbox.put(link, NoServerError(f"{address}: no heartbeat for {link.silent_s:.0f} s"))
             elif not link.is_listed and not link.slots:
                 self.links.pop(address).close()
 
@@ -125,15 +124,11 @@ class Fleet:
                 raise self.shortage(1)
             if is_starting and not has_said and (has_said := now - began > 10):
                 log.warning("waiting for %s to start. %s", self._settings.target, self.target.explain())
-            try:
-                link, news, _ = self.inbox.get(timeout=0.02)
-            except queue.Empty:
-                continue
-            link.taken += 1
-            if isinstance(news, Exception) and not link.is_closed:
-                self.drop(link, news)
-                if not self.links and isinstance(news, (ConfigError, ProtocolError)):
-                    raise news
+            for link, news, _ in self.inbox.take(0.02):
+                if isinstance(news, Exception) and not link.is_closed:
+                    self.drop(link, news)
+                    if not self.links and isinstance(news, (ConfigError, ProtocolError)):
+                        raise news
 
     def describe(self) -> pb.Description:
         """Asks the emptiest server, and the others if it cannot tell."""
@@ -178,4 +173,5 @@ class Fleet:
 
     def close(self) -> None:
         self.disconnect()
+        self.inbox.close()
         release_target(self.target)

@@ -11,29 +11,33 @@ from typing import Any
 import grpc
 
 from bridge.dialing import Dialer, error_from_rpc
+from bridge.inbox import Inbox
 from sim_protocol.errors import NoServerError, ProtocolError
 from sim_protocol.framing import parse_reply
+from sim_protocol.lanes import Lane, connect_lane
 from sim_protocol.limits import MAX_INSTANCES
 from sim_protocol.transport import SERVICE, is_loopback
 from sim_protocol.v1 import simulator_pb2 as pb
 
 
 class Link:
-    def __init__(self, address: str, dialer: Dialer, inbox: queue.SimpleQueue[Any]) -> None:
-        self.address, self.opened_at = address, time.monotonic()
+    def __init__(self, address: str, dialer: Dialer, inbox: Inbox) -> None:
+        self.address, self.opened_at, self._inbox = address, time.monotonic(), inbox
         self.is_near = is_loopback(address.rpartition(":")[0])
         self.heartbeat: pb.Heartbeat | None = None
         self.was_heard, self.silent_s = False, 0.0
         self.is_listed, self.is_closed = True, False
         self.avoid_until = 0.0
         self.slots: dict[int, Any] = {}  # by instance number
+        self.lanes: dict[str, Lane] = {}  # by key
+        self.may_share = self.is_near and not dialer.is_grpc_only
         self.instances_opened = 0
         self.queued = self.taken = 0
         self._requests: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._channel = dialer.channel(address)
         run: Any = self._channel.stream_stream(f"/{SERVICE}/Run")
         self._call = run(iter(self._requests.get, None), metadata=dialer.metadata)
-        self._reader = threading.Thread(target=self._read, args=(inbox,), daemon=True)
+        self._reader = threading.Thread(target=self._read, daemon=True)
         self._reader.start()
 
     @property
@@ -46,6 +50,18 @@ class Link:
         beat = self.heartbeat
         return beat.load.capacity - beat.load.used + beat.held - len(self.slots) if beat else 0
 
+    @property
+    def wants_lanes(self) -> bool:
+        # Whoever put a proxy in between wants the steps to pass through it.
+        is_direct = self.heartbeat is not None and self.address.endswith(f":{self.heartbeat.port}")
+        return self.may_share and is_direct
+
+    def lane(self, key: str) -> Lane | None:
+        if key not in self.lanes and self.wants_lanes and (lane := connect_lane(key)):
+            self.lanes[key] = lane
+            self._inbox.watch(self, key, lane)
+        return self.lanes.get(key)
+
     def avoid(self) -> None:
         """For a while, new instances come here only if no other server has room."""
         self.avoid_until = time.monotonic() + 30
@@ -53,7 +69,7 @@ class Link:
     def send(self, request: pb.Request) -> None:
         self._requests.put(request.SerializeToString())
 
-    def _read(self, inbox: queue.SimpleQueue[Any]) -> None:
+    def _read(self) -> None:
         error: Exception = NoServerError(f"{self.address}: it ended the stream")
         try:
             for data in self._call:
@@ -68,12 +84,12 @@ class Link:
                 self.queued += 1
                 if self.queued - self.taken > 3 * min(self.instances_opened, MAX_INSTANCES) + 100:
                     raise ProtocolError("it sends replies that were not asked for")
-                inbox.put((self, reply, blocks))
+                self._inbox.put(self, reply, blocks)
         except grpc.RpcError as failure:
             error = error_from_rpc(failure, self.address)
         except ProtocolError as violation:
             error = ProtocolError(f"{self.address}: {violation}")
-        inbox.put((self, error, None))
+        self._inbox.put(self, error)
 
     def close(self) -> None:
         self.is_closed = True
@@ -82,3 +98,5 @@ class Link:
         if self._reader is not threading.current_thread():
             self._reader.join(1)
         self._channel.close()
+        for lane in self.lanes.values():
+            self._inbox.drop(lane)

@@ -9,7 +9,6 @@ from __future__ import annotations
 import logging
 import operator
 import os
-import queue
 import random
 import time
 import weakref
@@ -45,7 +44,7 @@ class Pool:
     def __init__(
         self, settings: Settings, size: int, known: pb.Description | None = None, claim: pb.Claim | None = None
     ) -> None:
-        self.settings, self._claim = settings, claim
+        self.settings = settings
         self.fleet = Fleet(settings, claim)
         self._finalize = weakref.finalize(self, _close_if_owner, self.fleet, os.getpid())
         self._pid = os.getpid()
@@ -115,16 +114,16 @@ class Pool:
         if not self.description.takes_any_form:
             own = [Rows.of(own_form(self.spaces.action, action, "action")) for action in actions.values()]
             actions = Rows(own[0].layout, b"".join(rows.data for rows in own), len(own))
-        now, by_link, slots = time.monotonic(), defaultdict(list), self.slots
+        now, by_route, slots = time.monotonic(), defaultdict(list), self.slots
         for position, index in enumerate(indices):
             slot = slots[index]
             if slot.state is _IDLE and slot.episodes:
                 slot.state, slot.since = _STEPPING, now
-                by_link[slot.link].append(position)
+                by_route[slot.link, slot.lane].append(position)
             else:
                 self._table.events.append(Fault(index, slot.loss or errors.ConfigError("call reset() before step()")))
         most = max(MAX_VALUE_BYTES // 2 // (actions.layout.size + 16), 1)
-        for link, positions in by_link.items():
+        for (link, lane), positions in by_route.items():
             assert link
             for start in range(0, len(positions), most):
                 some = positions[start : start + most]
@@ -134,7 +133,8 @@ class Pool:
                     form=actions.layout.form,
                     rows=actions.data if len(some) == actions.count else actions.take(some).data,
                 )
-                link.send(request)
+                if not (lane and lane.send(request.SerializeToString())):
+                    link.send(request)
 
     def release(self, index: int) -> None:
         """Ends the slot's instance, and forgets whatever was asked of it."""
@@ -165,13 +165,9 @@ class Pool:
         deadline = now + timeout_s
         while True:
             self.flush()
-            if not self._table.events:
-                try:  # noqa: SIM105  contextlib.suppress costs time on every step.
-                    self._replies.read(*inbox.get(timeout=max(min(deadline, self._ticked_at + _TICK_S) - now, 0)))
-                except queue.Empty:
-                    pass
-            for _ in range(inbox.qsize()):
-                self._replies.read(*inbox.get())
+            wait_s = 0 if self._table.events else max(min(deadline, self._ticked_at + _TICK_S) - now, 0)
+            for news in inbox.take(wait_s):
+                self._replies.read(*news)
             now = time.monotonic()
             if now >= self._ticked_at + _TICK_S:
                 self._tick(now)
@@ -196,7 +192,7 @@ class Pool:
                 self._judge(slot, now - slot.since)
             elif slot.state is _CLOSING and now - slot.since > _CLOSE_S and not self._may_be_queued(slot):
                 self._table.retire(slot, kill=True)
-        if not self._claim:
+        if not self.fleet.claim:
             overdue = [s for s, since in self._table.unplaced.items() if now - since > self.fleet.connect_timeout_s]
             shortage = self.fleet.shortage(len(self.slots)) if overdue else None
             for slot in overdue:
@@ -210,9 +206,9 @@ class Pool:
         return any(other.state in PHASES and other.since < closing.since + _CLOSE_S for other in siblings)
 
     def _update_share(self) -> None:
-        if self._claim:
+        if self.fleet.claim:
             heartbeats = [link.heartbeat for link in self.fleet.usable() if link.heartbeat]
-            self._table.share = placement.fair_share(self._claim, heartbeats)
+            self._table.share = placement.fair_share(self.fleet.claim, heartbeats)
 
     def _judge(self, slot: Slot, waited_s: float) -> None:
         phase, heartbeat = PHASES[slot.state], slot.link and slot.link.heartbeat
@@ -240,7 +236,13 @@ class Pool:
             if now < slot.not_before:
                 continue
             link = placement.choose(usable, now) if room > 0 else None
-            if not link and room > 0 and self._claim and self._claim.priority and now - since > _EVICT_AFTER_S:
+            if (
+                not link
+                and room > 0
+                and self.fleet.claim
+                and self.fleet.claim.priority
+                and now - since > _EVICT_AFTER_S
+            ):
                 link = random.SystemRandom().choice(usable)  # Asking a full server makes it evict.
             if not link:
                 return

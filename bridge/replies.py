@@ -36,7 +36,6 @@ class Replies:
         self._warn = ThrottledLog(log, logging.WARNING, burst=3, period_s=60)
 
     def read(self, link: Link, reply: Any, blocks: Any) -> None:
-        link.taken += 1
         if link.is_closed:
             return
         if isinstance(reply, Exception):
@@ -76,7 +75,8 @@ class Replies:
         for opened in reply.opened:
             self._accept(opened.description)
             if slot := self._table.settle(link, opened.instance, State.OPENING):
-                slot.region = map_region(opened.region) if link.is_near else None
+                slot.region = map_region(opened.region) if link.may_share else None
+                slot.lane = link.lane(opened.lane)
                 self._patience.saw(Phase.START, time.monotonic() - slot.since)
                 self._table.advance(slot)
         for answer in reply.answers:
@@ -111,6 +111,9 @@ class Replies:
 
     def _take_failure(self, link: Link, failure: pb.Failure) -> None:
         kind = errors.ERROR_FOR_CAUSE.get(failure.cause, errors.InstanceLostError)
+        # A server does not see which instances of a packed process had a step on its lane.
+        if failure.cause == pb.Failure.CRASHED and getattr(link.slots.get(failure.instance), "state", None) is _IDLE:
+            kind = errors.InstanceLostError
         verb = "cannot start" if kind is errors.SimulatorStartError else "failed"
         error = kind(f"the simulator on {link.address} {verb}:\n{failure.message}")
         if failure.cause in errors.SURVIVED:

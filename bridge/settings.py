@@ -113,6 +113,7 @@ class Settings:
     max_episode_steps: int | None = _amount()
     fault_dir: str = _path("~/ray_results/remote-sim-faults")
 
+    grpc_only: bool = _setting(False, _flag, "true or false")
     token_file: str | None = _path()
     tls_ca: str | None = _path()
     tls_cert: str | None = _path()

@@ -47,7 +47,9 @@ class SlotTable:
         link.slots[slot.instance] = slot
         del self.unplaced[slot]
         self.enter(slot, State.OPENING)
-        self.outgoing[link].opens.add(instance=slot.instance, setup=setup, accepts_lz4=not link.is_near)
+        self.outgoing[link].opens.add(
+            instance=slot.instance, setup=setup, accepts_lz4=not link.is_near, wants_lane=link.wants_lanes
+        )
 
     def _count(self, change: int) -> None:
         now = time.monotonic()
@@ -99,7 +101,7 @@ class SlotTable:
         assert slot.link
         del slot.link.slots[slot.instance]
         slot.link, slot.state, slot.stale, slot.episodes = None, State.EMPTY, False, 0
-        slot.region = None
+        slot.region = slot.lane = None
         self._count(-1)
         self.advance(slot)
 

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, Union
 from bridge.link import Link
 from bridge.patience import Phase
 from sim_protocol.errors import RemoteSimError
+from sim_protocol.lanes import Lane
 from sim_protocol.layout import Layout
 from sim_protocol.rows import Rows
 from sim_protocol.v1 import simulator_pb2 as pb
@@ -39,14 +40,15 @@ PHASES = {
 
 class Slot:
     __slots__ = (
-        "address", "episodes", "errand", "index", "instance", "is_reported", "link", "loss", "not_before",
-        "region", "retries", "seed", "since", "stale", "state",
+        "address", "episodes", "errand", "index", "instance", "is_reported", "lane", "link", "loss",
+        "not_before", "region", "retries", "seed", "since", "stale", "state",
     )  # fmt: skip
 
     def __init__(self, index: int) -> None:
         self.index, self.state, self.since = index, State.EMPTY, 0.0
         self.link: Link | None = None
         self.address, self.instance, self.episodes = "", 0, 0
+        self.lane: Lane | None = None
         self.region: memoryview | None = None
         # A reset or call that is yet to be answered. It waits for an instance if there is none.
         self.errand: pb.Reset | pb.Call | None = None

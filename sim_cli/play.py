@@ -19,6 +19,7 @@ from bridge.rllib.policy import Policy, load_policy
 from bridge.rllib.scheduler import DEFAULT_STEP_CAP
 from sim_cli.options import Count, takes_target
 from sim_protocol.errors import ConfigError
+from sim_protocol.spaces import of_actors
 
 # What the policy was trained on carries over. How its servers were reached does not.
 _KEPT_KEYS = ("init", "reset_options")
@@ -80,12 +81,10 @@ def _run_episode(env: Any, policy: Policy, seed: int, max_steps: int, writer: An
             if getattr(frame, "ndim", 0) != 3:
                 raise ConfigError("a video needs render() to return an RGB array when render_mode is 'rgb_array'")
             writer.append_data(frame)
-        outcome = observation, reward, terminated, truncated, _ = env.step(policy(observation, reward))
-        steps += 1
+        outcome = env.step(policy(observation, reward))
+        observation, reward, steps, is_over = outcome[0], outcome[1], steps + 1, policy.spaces.ends_episode(outcome)
         if policy.spaces.multi_agent:
-            total += sum(outcome[1].values())
-            is_over = terminated.get("__all__") or truncated.get("__all__")
-            observation = {a: own for a, own in observation.items() if not (terminated.get(a) or truncated.get(a))}
+            total, observation = total + sum(outcome[1].values()), of_actors(outcome)
         else:
-            total, is_over = total + np.asarray(reward).item(), terminated or truncated
+            total += np.asarray(reward).item()
     return total, steps

@@ -15,6 +15,9 @@ from sim_protocol.layout import pack_key, parse_dtype, parse_shape, unpack_key
 from sim_protocol.limits import MAX_DEPTH, MAX_PARTS_IN_VALUE, MAX_SPACE_ELEMENTS
 from sim_protocol.v1 import simulator_pb2 as pb
 
+# The key of a multi-agent flag that speaks for the whole episode.
+EVERYONE = "__all__"
+
 
 class OpaqueSpace(spaces.Space):
     """Stands for a simulator's own kind of space, whose rules only the simulator knows."""
@@ -53,6 +56,17 @@ class Spaces:
         if message.multi_agent and not all(isinstance(space, spaces.Dict) for space in both):
             raise ProtocolError("multi-agent spaces must be Dicts keyed by agent")
         return cls(*both, message.multi_agent)
+
+    def ends_episode(self, result: Any) -> bool:
+        if self.multi_agent:
+            return bool(result[2].get(EVERYONE) or result[3].get(EVERYONE))
+        return bool(result[2] or result[3])
+
+
+def of_actors(result: Any) -> dict[Any, Any]:
+    """A multi-agent result's observations, for the agents that are to act on them."""
+    observations, _, terminated, truncated, _ = result
+    return {agent: own for agent, own in observations.items() if not (terminated.get(agent) or truncated.get(agent))}
 
 
 @singledispatch

@@ -2,36 +2,45 @@
 
 Requests go down as length-prefixed messages. Each reply comes up as a serialized Reply, which the
 server passes on unread, behind a short Receipt that tells the server what it needs to know.
+Steps on a lane pass the server by. It gets their receipts later, and sees in shared memory that one runs.
 """
 
 from __future__ import annotations
 
 import marshal
 import mmap
-import select
+import selectors
 import socket
 import struct
+import time
 from typing import Any, Iterator, NamedTuple
 
 from sim_protocol.flatten import LENT_BYTES
+from sim_protocol.lanes import Lane
+from sim_protocol.limits import MAX_LANE_MESSAGE_BYTES
 
 # Large replies cross in shared memory where there is any. Only the pages in use cost memory.
 SHARED_BYTES = 32 << 20
 _READ_BYTES = 256 << 10
 _LENGTH = struct.Struct("<I")
 _HEADER = struct.Struct("<II?")  # receipt size, reply size, whether the reply is in shared memory
+# Shared memory starts with when the running lane step began, or 0, and whether a reply waits after that.
+_BEGAN = struct.Struct("d")
+_IS_FULL = _BEGAN.size
+_REPLY = _IS_FULL + 1
+_REPORT_S = 1.0
 
 
 class Receipt(NamedTuple):
     answered: list[int]  # instances that may be asked again
-    finished: list[int]  # those of them whose episode is over
+    in_episode: dict[int, bool]  # where that has changed
     gone: list[int]
     step_seconds: list[float]
     faults: list[tuple[int, int, str]]  # instance, cause, message
 
     @classmethod
     def empty(cls) -> Receipt:
-        return cls([], [], [], [], [])
+        return cls([], {}, [], [], [])
 
 
 class WorkerEnd:
@@ -39,26 +48,66 @@ class WorkerEnd:
         connection.setblocking(True)
         connection.set_inheritable(False)
         self._socket, self._shared = connection, shared
+        self._selector = selectors.DefaultSelector()
+        self._selector.register(connection, selectors.EVENT_READ)
+        self._answers_on: Lane | None = None
+        self._unreported, self._report_at = Receipt.empty(), 0.0
 
-    def requests(self) -> Iterator[bytes]:
+    def add_lane(self, lane: Lane) -> None:
+        self._selector.register(lane.socket, selectors.EVENT_READ, lane)
+
+    def requests(self) -> Iterator[tuple[bytes, bool]]:
+        """Each request, and whether it came on the lane. Ends when the server hangs up."""
         unread = bytearray()
-        # A blocked recv() would also be woken, for nothing, whenever the server reads a reply.
-        while select.select([self._socket], [], []) and (data := self._socket.recv(_READ_BYTES)):
-            unread += data
-            while len(unread) >= _LENGTH.size and len(unread) >= (end := _LENGTH.size + _LENGTH.unpack_from(unread)[0]):
-                yield bytes(unread[_LENGTH.size : end])
-                del unread[:end]
+        while True:
+            if self._report_at and time.monotonic() >= self._report_at:
+                self.send(Receipt.empty(), [])
+            for entry, _ in self._selector.select(_REPORT_S if self._report_at else None):
+                if entry.data is None:
+                    if not (data := self._socket.recv(_READ_BYTES)):
+                        self.send(Receipt.empty(), [])
+                        return
+                    unread += data
+                    for request in _whole_requests(unread):
+                        yield request, False
+                elif request := entry.data.receive():
+                    self._answers_on = entry.data
+                    self._note_beginning(time.monotonic())
+                    yield request, True
+                    self._note_beginning(0.0)
+                    self._answers_on = None
+                else:
+                    self._selector.unregister(entry.fileobj)
+
+    def _note_beginning(self, when: float) -> None:
+        if self._shared is not None:
+            _BEGAN.pack_into(self._shared, 0, when)
 
     def send(self, receipt: Receipt, chunks: list[Any]) -> None:
-        summary, size, shared = marshal.dumps(tuple(receipt)), sum(map(len, chunks)), self._shared
-        # The first byte says that the server has yet to read the previous reply.
-        if shared is not None and LENT_BYTES <= size < SHARED_BYTES and not shared[0]:
-            shared.seek(0)
+        lane, kept, size = self._answers_on, self._unreported, sum(map(len, chunks))
+        kept.in_episode.update(receipt.in_episode)
+        kept.step_seconds.extend(receipt.step_seconds)
+        if lane:
+            now = time.monotonic()
+            self._note_beginning(now)
+            if size <= MAX_LANE_MESSAGE_BYTES and not receipt.faults and lane.send(b"".join(chunks)):
+                self._report_at = self._report_at or now + _REPORT_S
+                return
+        summary = marshal.dumps((receipt.answered, kept.in_episode, receipt.gone, kept.step_seconds, receipt.faults))
+        self._unreported, self._report_at, shared = Receipt.empty(), 0.0, self._shared
+        if shared is not None and LENT_BYTES <= size <= SHARED_BYTES - _REPLY and not shared[_IS_FULL]:
+            shared.seek(_IS_FULL)
             for chunk in (b"\1", *chunks):
                 shared.write(chunk)
             self._socket.sendall(_HEADER.pack(len(summary), size, True) + summary)
         else:
             self._socket.sendall(b"".join([_HEADER.pack(len(summary), size, False), summary, *chunks]))
+
+
+def _whole_requests(unread: bytearray) -> Iterator[bytes]:
+    while len(unread) >= _LENGTH.size and len(unread) >= (end := _LENGTH.size + _LENGTH.unpack_from(unread)[0]):
+        yield bytes(unread[_LENGTH.size : end])
+        del unread[:end]
 
 
 class ServerEnd:
@@ -68,6 +117,11 @@ class ServerEnd:
         connection.setblocking(False)
         self.socket, self._shared = connection, shared
         self.unsent, self._unread = bytearray(), bytearray()
+
+    @property
+    def lane_step_began(self) -> float:
+        """0 if none runs."""
+        return 0.0 if self._shared is None else float(_BEGAN.unpack(self._shared[: _BEGAN.size])[0])
 
     def send(self, request: bytes) -> None:
         self.unsent += _LENGTH.pack(len(request))
@@ -97,8 +151,8 @@ class ServerEnd:
                 break
             receipt = Receipt(*marshal.loads(unread[_HEADER.size : start]))
             if is_shared and self._shared is not None:
-                replies.append((receipt, self._shared[1 : 1 + size]))
-                self._shared[0] = 0
+                replies.append((receipt, self._shared[_REPLY : _REPLY + size]))
+                self._shared[_IS_FULL] = 0
             else:
                 replies.append((receipt, bytes(memoryview(unread)[start:end])))
             del unread[:end]

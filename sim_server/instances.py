@@ -192,7 +192,8 @@ class Instances:
         worker.busy.difference_update(receipt.answered)
         if self._starting:
             self._starting.difference_update(receipt.answered)
-        self._in_episode.difference_update(receipt.finished)
+        for instance, is_running in receipt.in_episode.items():
+            (self._in_episode.add if is_running and instance in worker.members else self._in_episode.discard)(instance)
         self._stats.add_steps(receipt.step_seconds)
         for _, cause, message in receipt.faults:
             self._stats.add_fault(process.name, cause, message)
@@ -214,10 +215,11 @@ class Instances:
         if victims:
             self._stats.add_fault(process.name, pb.Failure.CRASHED, message)
         for instance in victims:
-            if instance in self._starting and worker.busy <= self._starting:
+            if instance in self._starting and worker.busy <= self._starting and not process.channel.lane_step_began:
                 cause = pb.Failure.CANNOT_START
             else:
-                cause = pb.Failure.CRASHED if instance in worker.busy else pb.Failure.LOST
+                is_busy = instance in worker.busy or process.channel.lane_step_began
+                cause = pb.Failure.CRASHED if is_busy else pb.Failure.LOST
             self.news.failures.add(instance=instance, cause=cause, message=message)
         for instance in list(worker.members):
             self._forget(instance)
@@ -231,4 +233,4 @@ class Instances:
 
     def idle_seconds(self) -> dict[int, float]:
         idle = [worker for worker in self._workers.values() if worker.process.idle_seconds]
-        return {instance: worker.process.idle_seconds for worker in idle for instance in worker.busy}
+        return {instance: worker.process.idle_seconds for worker in idle for instance in worker.members}

@@ -10,9 +10,7 @@ from typing import Any
 from gymnasium import spaces
 
 from sim_protocol.errors import ConfigError
-from sim_protocol.spaces import Spaces
-
-EVERYONE = "__all__"
+from sim_protocol.spaces import EVERYONE, Spaces
 
 
 def adapt_multi_agent(env: Any) -> tuple[Any, Spaces] | None:

@@ -94,7 +94,7 @@ class WorkerProcess:
 
     def end(self, *, is_busy: bool) -> None:
         """Lets the worker close its simulators. A busy one gets only a moment before SIGTERM."""
-        self._close_s = 0.5 if is_busy else CLOSE_S
+        self._close_s = 0.5 if is_busy or self.channel.lane_step_began else CLOSE_S
         with contextlib.suppress(OSError):
             self.channel.socket.shutdown(socket.SHUT_WR)
         self._ending.set()
@@ -131,7 +131,7 @@ class WorkerProcess:
 
         while not self._ending.wait(_WATCH_S) and not has_exited(0):
             output.follow()
-            since, now = self.busy_since, time.monotonic()
+            since, now = self.channel.lane_step_began or self.busy_since, time.monotonic()
             self.idle_seconds = activity.idle_seconds(since, now) if since and now - since > 1 else 0.0
         if not has_exited(self._close_s):
             signal_group(process.pid, kill=False)

@@ -130,6 +130,7 @@ def _listen(service: Service, healthy: Any, listening: Listening, cleanup: conte
             raise ConfigError(
                 f"cannot listen on {wanted}: the port is in use, or the host is not this one{more}"
             ) from None
+        service.port = port if handlers else service.port
         server.start()
         cleanup.callback(lambda: server.stop(0.5).wait(5))
         return join_address(listening.host, port)

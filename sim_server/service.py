@@ -29,6 +29,7 @@ class Service:
         self.launcher, self.seats = Launcher(hosting), Seats(hosting.capacity)
         self.stats = Stats(hosting.simulator, self.seats)
         self.describer = Describer(self.launcher, self.seats)
+        self.port = 0
         self._sessions: dict[object, Session] = {}
         # Long calls are counted, so that threads are always left for health checks.
         self._long_calls = threading.Semaphore(MAX_STREAMS)
@@ -78,7 +79,7 @@ class Service:
     def _run(self, requests: Iterator[bytes], context: Any) -> Iterator[bytes]:
         self._begin_long_call(context)
         try:
-            session = Session(self.launcher, self.seats, self.stats, self._evict_for)
+            session = Session(self.launcher, self.seats, self.stats, self._evict_for, self.port)
             self._sessions[session.instances] = session
             context.add_callback(session.end)
             try:

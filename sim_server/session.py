@@ -33,8 +33,10 @@ def _gathering_time(step_s: float, instances: int) -> float:
 
 
 class Session:
-    def __init__(self, launcher: Launcher, seats: Seats, stats: Stats, evict: Callable[[object], None]) -> None:
-        self._launcher, self._seats, self._evict = launcher, seats, evict
+    def __init__(
+        self, launcher: Launcher, seats: Seats, stats: Stats, evict: Callable[[object], None], port: int
+    ) -> None:
+        self._launcher, self._seats, self._evict, self._port = launcher, seats, evict, port
         self.instances = Instances(seats, stats, launcher.hosting.per_process, self._start_worker)
         self._lock = threading.Lock()
         self._selector = selectors.DefaultSelector()
@@ -164,7 +166,8 @@ class Session:
             return None
         for receipt, reply in replies:
             self.instances.note(process, receipt)
-            self._replies.append(reply)
+            if reply:
+                self._replies.append(reply)
             if receipt.step_seconds:
                 self._gather_s = _gathering_time(receipt.step_seconds[0], len(self.instances))
         return True
@@ -186,6 +189,7 @@ class Session:
         if self._seats.draining:
             self.instances.dismiss_idle()
         heartbeat = self._seats.heartbeat(self.instances)
+        heartbeat.port = self._port
         heartbeat.idle_seconds.update(self.instances.idle_seconds())
         self.instances.news.heartbeat.CopyFrom(heartbeat)
 

@@ -22,15 +22,16 @@ import psutil
 from sim_protocol.conform import Conformance
 from sim_protocol.errors import InvalidValueError, RemoteSimError
 from sim_protocol.flatten import prune
+from sim_protocol.lanes import LaneOffer
 from sim_protocol.limits import PROTOCOL_VERSION
 from sim_protocol.regions import Region
 from sim_protocol.rows import Rows, pack_value, unpack_value
+from sim_protocol.spaces import Spaces
 from sim_protocol.transport import keep_large_buffers
 from sim_protocol.v1 import simulator_pb2 as pb
 from sim_server import loading
 from sim_server.channel import SHARED_BYTES, WorkerEnd
 from sim_server.janitor import SCRATCH_VARIABLE
-from sim_server.multi_agent import EVERYONE
 from sim_server.outbox import Outbox
 from sim_server.settings import Hosting
 
@@ -41,7 +42,7 @@ OUTPUT_FILE = "output.log"
 class _Instance:
     env: Any
     conformance: Conformance
-    multi_agent: bool
+    spaces: Spaces
     region: Region | None
 
 
@@ -53,11 +54,11 @@ def main(hosting: Hosting, connection: socket.socket, shared: Any, folder: str, 
         with open(shared.detach(), "r+b") as file:
             memory = mmap.mmap(file.fileno(), SHARED_BYTES)
     channel = WorkerEnd(connection, memory)
-    worker = _Worker(hosting, Outbox(channel))
+    worker = _Worker(hosting, channel)
     try:
         with contextlib.suppress(ConnectionError):
-            for request in channel.requests():
-                worker.handle(pb.Request.FromString(request))
+            for request, is_from_lane in channel.requests():
+                worker.handle(pb.Request.FromString(request), is_from_lane)
     finally:
         for instance in list(worker.instances):
             worker.close(instance)
@@ -87,14 +88,21 @@ def _isolate(folder: str, number: int) -> None:
 
 
 class _Worker:
-    def __init__(self, hosting: Hosting, outbox: Outbox) -> None:
-        self._hosting, self._outbox = hosting, outbox
+    def __init__(self, hosting: Hosting, channel: WorkerEnd) -> None:
+        self._hosting, self._channel, self._outbox = hosting, channel, Outbox(channel)
+        self._lane_offer: LaneOffer | None = None
+        self._lane_key = ""
         self.instances: dict[int, _Instance] = {}
         self._conformances: dict[bytes, Conformance] = {}
 
-    def handle(self, request: pb.Request) -> None:
+    def handle(self, request: pb.Request, is_from_lane: bool) -> None:
         for steps in request.steps:
             self._step(steps)
+        if not is_from_lane:  # The server has not seen those, and it alone grants instances.
+            self._handle_the_rest(request)
+        self._outbox.flush()
+
+    def _handle_the_rest(self, request: pb.Request) -> None:
         for instance in request.closes:
             if instance in self.instances:
                 self._outbox.flush()
@@ -106,7 +114,6 @@ class _Worker:
             self._reset(reset)
         for call in request.calls:
             self._call(call)
-        self._outbox.flush()
 
     def close(self, instance: int) -> None:
         closing = self.instances.pop(instance)
@@ -126,16 +133,26 @@ class _Worker:
             env, spaces = loading.build(self._hosting.simulator, init, opening.setup.render_mode)
             description = self._describe(env, spaces.pack())
             region = None if opening.accepts_lz4 else Region.for_space(spaces.observation)
+            if opening.wants_lane and not self._lane_key and sys.platform == "linux":
+                self._offer_lane()
         except Exception as error:
             self._outbox.add_failure(opening.instance, pb.Failure.CANNOT_START, _explain(error))
             return
         # Shared between equal instances, so that their results batch together.
         conformance = self._conformances.setdefault(description.spaces.SerializeToString(), Conformance(spaces))
-        self.instances[opening.instance] = _Instance(env, conformance, spaces.multi_agent, region)
+        self.instances[opening.instance] = _Instance(env, conformance, spaces, region)
         self._outbox.reply.opened.add(
-            instance=opening.instance, description=description, region=region.offer if region else None
+            instance=opening.instance,
+            description=description,
+            region=region.offer if region else None,
+            lane=self._lane_key,
         )
         self._outbox.receipt.answered.append(opening.instance)
+
+    def _offer_lane(self) -> None:
+        with contextlib.suppress(OSError):  # A sandbox may forbid such sockets.
+            self._lane_offer = LaneOffer()
+            self._lane_key = self._lane_offer.key
 
     def _describe(self, env: Any, spaces: pb.Spaces) -> pb.Description:
         is_first = not self.instances  # Reading the memory map is too slow to repeat.
@@ -153,6 +170,10 @@ class _Worker:
         )
 
     def _reset(self, reset: pb.Reset) -> None:
+        offer, self._lane_offer = self._lane_offer, None
+        if offer and (lane := offer.settle()):
+            self._channel.add_lane(lane)
+        self._outbox.receipt.in_episode[reset.instance] = True
         instance, began = self.instances[reset.instance], perf_counter()
         if reset.has_region and instance.region:
             self._outbox.regions[reset.instance] = instance.region
@@ -160,7 +181,7 @@ class _Worker:
             seed = reset.seed if reset.HasField("seed") else None
             outcome = instance.env.reset(seed=seed, options=unpack_value(reset.options))
             observation, info = _expect(outcome, "reset", "observation", "info")
-            nothing = ({}, {}, {}) if instance.multi_agent else (0.0, False, False)
+            nothing = ({}, {}, {}) if instance.spaces.multi_agent else (0.0, False, False)
             self._outbox.add_result(reset.instance, (observation, *nothing, info), True, began, instance.conformance)
         except Exception as error:
             self._fail(reset.instance, error)
@@ -176,7 +197,9 @@ class _Worker:
             return
         checked = None
         for number, action in zip(numbers, actions):
-            instance = self.instances[number]
+            instance = self.instances.get(number)
+            if instance is None:  # Its close overtook a step on the lane.
+                continue
             try:
                 if instance.conformance is not checked:
                     instance.conformance.check_actions(rows)
@@ -185,12 +208,8 @@ class _Worker:
                 result = instance.env.step(action)
                 if type(result) is not tuple or len(result) != 5:
                     result = _expect(result, "step", "observation", "reward", "terminated", "truncated", "info")
-                if instance.multi_agent:
-                    is_over = result[2].get(EVERYONE) or result[3].get(EVERYONE)
-                else:
-                    is_over = result[2] or result[3]
-                if is_over:
-                    outbox.receipt.finished.append(number)
+                if instance.spaces.ends_episode(result):
+                    outbox.receipt.in_episode[number] = False
                 outbox.add_result(number, result, False, began, instance.conformance)
             except Exception as error:
                 self._fail(number, error)

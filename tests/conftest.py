@@ -26,6 +26,13 @@ def serve(cleanup):
     return lambda *arguments, **options: cleanup.enter_context(Server(*arguments, **options))
 
 
+@pytest.fixture(params=["lane", "stream"])
+def each_route(request, monkeypatch):
+    """Steps take a lane by default here, and the stream where the server is in a container."""
+    if request.param == "stream":
+        monkeypatch.setattr("bridge.link.connect_lane", lambda key: None)
+
+
 @pytest.fixture(scope="session")
 def puppet_server():
     with Server("tests.sims:Puppet") as server:

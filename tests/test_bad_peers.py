@@ -194,13 +194,19 @@ class WrongServer:
         def read():
             with contextlib.suppress(grpc.RpcError):
                 for request in requests:
-                    replies.put(self.answer(request, held))
+                    if self.flaw == "closes-first" and request.steps and request.steps[0].instances[0] not in held:
+                        replies.put(pb.Reply(closed=held))
+                        replies.put(None)
+                    else:
+                        replies.put(self.answer(request, held))
 
         ThreadPoolExecutor(1).submit(read)
         yield self.beat(held)
         while context.is_active():
             try:
-                yield replies.get(timeout=0.3)
+                if (reply := replies.get(timeout=0.3)) is None:
+                    context.abort(grpc.StatusCode.INVALID_ARGUMENT, "no such instance")
+                yield reply
             except queue.Empty:
                 if self.flaw != "silent":
                     yield self.beat(held)
@@ -268,6 +274,11 @@ def test_check_finds_a_server_that_breaks_the_protocol(closing):
 def test_check_finds_a_simulator_that_breaks_the_rules(target, failure):
     done = cli("check", f"local://tests.sims:{target}")
     failed = [line[6:] for line in done.stdout.splitlines() if line.startswith("FAIL")]
-    assert (done.returncode, [line[: len(failure or "")] for line in failed]) == (
+    assert (done.returncode, [line[: len(failure or line)] for line in failed]) == (
         (1, [failure]) if failure else (0, [])
     )
+
+
+def test_check_lets_a_server_close_instances_before_it_refuses(closing):
+    done = cli("check", closing(WrongServer("closes-first")).address, "--steps=3", "--env=start_timeout_s=3")
+    assert "ok    unknown instance: refused" in done.stdout

@@ -39,6 +39,7 @@ def test_gymnasium_envs_are_identical(name, closing):
     assert_same_run(closing(RemoteSimEnv({"target": f"local://{name}"})), gym.make(name), 250)
 
 
+@pytest.mark.usefixtures("each_route")
 def test_generated_spaces_are_identical(serve):
     default = pickle.dumps((gym.spaces.Discrete(2),) * 2)
     with RemoteSimEnv("local://tests.sims:Sampler", init={"pickled": default}):  # Keeps the server up.
@@ -77,6 +78,7 @@ def test_loose_results_arrive_as_they_were_given(puppet_server, closing):
     assert_identical(env.step(np.array(1)), result)
 
 
+@pytest.mark.usefixtures("each_route")
 def test_a_messy_simulator_runs_and_is_reported_once(closing, caplog):
     env = closing(RemoteSimEnv("local://tests.sims:Messy"))
     first, _ = env.reset(seed=1)
@@ -130,6 +132,7 @@ def test_misuse_is_named_and_loses_nothing(puppet_server, closing):
             call()
 
 
+@pytest.mark.usefixtures("each_route")
 def test_an_exception_carries_its_traceback_and_the_address(puppet_server, closing):
     env = closing(RemoteSimEnv(puppet_server.address))
     env.reset(options={"fault": "raise"})

@@ -41,6 +41,7 @@ def assert_recovers(env):
         ("spin", {"hang_timeout_s": 0.5, "max_call_s": 4}, SimulatorTimeoutError, "`max_call_s`"),
     ],
 )
+@pytest.mark.usefixtures("each_route")
 def test_a_lost_worker_raises_and_is_replaced(fault, config, error, message, puppet_server, closing):
     env = closing(RemoteSimEnv(puppet_server.address, **config))
     pid = env.reset(options={"fault": fault})[1]["pid"]
@@ -53,6 +54,7 @@ def test_a_lost_worker_raises_and_is_replaced(fault, config, error, message, pup
 
 
 @pytest.mark.parametrize("work", ["spin:5", "child-writes:5"])
+@pytest.mark.usefixtures("each_route")
 def test_a_slow_step_survives_after_many_quick_ones(work, puppet_server, closing):
     env = closing(RemoteSimEnv(puppet_server.address, hang_timeout_s=2))
     env.reset(options={"fault": work, "at": 2000})
@@ -65,6 +67,7 @@ def test_a_timeout_of_the_users_own_wins_over_the_hang_rule(puppet_server, closi
     assert env.step(0)[0][1] == 1 / 30
 
 
+@pytest.mark.usefixtures("each_route")
 def test_a_stopped_step_still_closes_its_simulator(puppet_server, closing, tmp_path):
     env = closing(RemoteSimEnv(puppet_server.address, step_timeout_s=0.2, init={"marker": str(tmp_path / "closed")}))
     env.reset(options={"fault": "sleep"})
@@ -91,6 +94,7 @@ def test_a_hung_close_frees_its_capacity(serve, closing):
     assert eventually(lambda: is_gone(pid) and server.status().load.used == 0)
 
 
+@pytest.mark.usefixtures("each_route")
 def test_a_hang_in_a_packed_process_takes_only_that_process(serve, closing):
     env = closing(
         RemoteSimVectorEnv(serve("tests.sims:Puppet", "--per-process=2").address, num_envs=4, step_timeout_s=2)
@@ -114,14 +118,14 @@ def test_a_flood_of_output_is_cut_short(serve, closing):
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP])
+@pytest.mark.usefixtures("each_route")
 def test_after_a_lost_server_the_next_reset_uses_another(how, serve, closing):
     first, second = serve("tests.sims:Puppet"), serve("tests.sims:Puppet", "--capacity=1")
     env = closing(RemoteSimEnv({"target": [first.address, second.address], "heartbeat_timeout_s": 2}))
     env.reset()
     first.process.send_signal(how)
     with pytest.raises(InstanceLostError, match=first.address):
-        for _ in range(1000):
-            env.step(0)
+        eventually(lambda: not env.step(0))
     assert_recovers(env)
     assert second.status().load.used == 1
 
@@ -181,6 +185,7 @@ def test_a_silent_client_keeps_its_instance(puppet_server, closing):
     assert env.step(0)[0][1] == 1 / 30
 
 
+@pytest.mark.usefixtures("each_route")
 def test_a_reply_that_comes_after_ctrl_c_is_never_used(puppet_server, closing):
     env = closing(RemoteSimEnv(puppet_server.address))
     env.reset(options={"fault": "sleep:1"})
@@ -214,6 +219,7 @@ def test_a_seeded_run_repeats_across_replacements(closing):
     assert len(set(starts())) == 3
 
 
+@pytest.mark.usefixtures("each_route")
 def test_a_close_waits_for_a_slow_neighbour_in_its_process(serve, closing, monkeypatch):
     monkeypatch.setattr("bridge.pool._CLOSE_S", 0.5)
     env = closing(RemoteSimVectorEnv(serve("tests.sims:Puppet", "--per-process=2").address, num_envs=2))

@@ -100,6 +100,7 @@ def test_recycling_replaces_the_process(packing, serve, closing):
     assert eventually(lambda: all(map(is_gone, first)))
 
 
+@pytest.mark.usefixtures("each_route")
 def test_sigterm_lets_episodes_finish_and_starts_no_more(serve, closing):
     old, new = serve("tests.sims:Counter", "--init=length=3"), serve("tests.sims:Counter", "--capacity=1")
     env = closing(RemoteSimEnv({"target": [old.address, new.address]}))
@@ -158,6 +159,7 @@ time.sleep(100)
             os.kill(fork, signal.SIGKILL)
 
 
+@pytest.mark.usefixtures("each_route")
 def test_status_metrics_and_logs_name_what_happened(serve, closing):
     port = free_port()
     server = serve("tests.sims:Puppet", "--init=step_s=0.01", f"--metrics-port={port}")

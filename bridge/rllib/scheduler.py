@@ -19,6 +19,7 @@ from bridge.rllib.tally import Quota
 from bridge.rllib.tolerance import Tolerance
 from bridge.slots import Fault, Result, State
 from sim_protocol.errors import InstanceLostError, InvalidValueError, RemoteSimError
+from sim_protocol.spaces import EVERYONE, of_actors
 from sim_protocol.throttle import ThrottledLog
 
 log = logging.getLogger(__name__)
@@ -246,16 +247,13 @@ class Scheduler:
         return None
 
     def _penalty(self, latest: Result, error: RemoteSimError) -> Result:
-        observation, _, terminated, truncated, _ = latest.value()
         penalty, info = self._settings.crash_penalty, {FAULT_KEY: str(error)}
         self.counts["episodes_penalised"] += 1
         if not self._pool.spaces.multi_agent:
-            return Result.made_up(latest.slot, (observation, penalty, True, False, info))
-        actors = {
-            agent: own for agent, own in observation.items() if not (terminated.get(agent) or truncated.get(agent))
-        }
+            return Result.made_up(latest.slot, (latest.value()[0], penalty, True, False, info))
+        actors = of_actors(latest.value())
         rewards, infos = dict.fromkeys(actors, penalty), dict.fromkeys(actors, info)
-        return Result.made_up(latest.slot, (actors, rewards, {"__all__": True}, {}, infos))
+        return Result.made_up(latest.slot, (actors, rewards, {EVERYONE: True}, {}, infos))
 
     def _save(self, run: _Run, error: RemoteSimError) -> str:
         self._saved_faults += 1

@@ -112,7 +112,7 @@ class Form(_message.Message):
     def __init__(self, kind: _Optional[_Union[Form.Kind, str]] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., length: _Optional[int] = ..., items: _Optional[_Iterable[_Union[Form, _Mapping]]] = ..., keys: _Optional[_Iterable[_Union[Key, _Mapping]]] = ...) -> None: ...
 
 class Heartbeat(_message.Message):
-    __slots__ = ["claims", "held", "idle_seconds", "load", "unclaimed"]
+    __slots__ = ["claims", "held", "idle_seconds", "load", "port", "unclaimed"]
     class IdleSecondsEntry(_message.Message):
         __slots__ = ["key", "value"]
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -124,13 +124,15 @@ class Heartbeat(_message.Message):
     HELD_FIELD_NUMBER: _ClassVar[int]
     IDLE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     LOAD_FIELD_NUMBER: _ClassVar[int]
+    PORT_FIELD_NUMBER: _ClassVar[int]
     UNCLAIMED_FIELD_NUMBER: _ClassVar[int]
     claims: _containers.RepeatedCompositeFieldContainer[Claim]
     held: int
     idle_seconds: _containers.ScalarMap[int, float]
     load: Load
+    port: int
     unclaimed: int
-    def __init__(self, load: _Optional[_Union[Load, _Mapping]] = ..., held: _Optional[int] = ..., idle_seconds: _Optional[_Mapping[int, float]] = ..., claims: _Optional[_Iterable[_Union[Claim, _Mapping]]] = ..., unclaimed: _Optional[int] = ...) -> None: ...
+    def __init__(self, load: _Optional[_Union[Load, _Mapping]] = ..., held: _Optional[int] = ..., idle_seconds: _Optional[_Mapping[int, float]] = ..., claims: _Optional[_Iterable[_Union[Claim, _Mapping]]] = ..., unclaimed: _Optional[int] = ..., port: _Optional[int] = ...) -> None: ...
 
 class Key(_message.Message):
     __slots__ = ["name", "number"]
@@ -151,24 +153,28 @@ class Load(_message.Message):
     def __init__(self, capacity: _Optional[int] = ..., used: _Optional[int] = ..., draining: bool = ...) -> None: ...
 
 class Open(_message.Message):
-    __slots__ = ["accepts_lz4", "instance", "setup"]
+    __slots__ = ["accepts_lz4", "instance", "setup", "wants_lane"]
     ACCEPTS_LZ4_FIELD_NUMBER: _ClassVar[int]
     INSTANCE_FIELD_NUMBER: _ClassVar[int]
     SETUP_FIELD_NUMBER: _ClassVar[int]
+    WANTS_LANE_FIELD_NUMBER: _ClassVar[int]
     accepts_lz4: bool
     instance: int
     setup: Setup
-    def __init__(self, instance: _Optional[int] = ..., setup: _Optional[_Union[Setup, _Mapping]] = ..., accepts_lz4: bool = ...) -> None: ...
+    wants_lane: bool
+    def __init__(self, instance: _Optional[int] = ..., setup: _Optional[_Union[Setup, _Mapping]] = ..., accepts_lz4: bool = ..., wants_lane: bool = ...) -> None: ...
 
 class Opened(_message.Message):
-    __slots__ = ["description", "instance", "region"]
+    __slots__ = ["description", "instance", "lane", "region"]
     DESCRIPTION_FIELD_NUMBER: _ClassVar[int]
     INSTANCE_FIELD_NUMBER: _ClassVar[int]
+    LANE_FIELD_NUMBER: _ClassVar[int]
     REGION_FIELD_NUMBER: _ClassVar[int]
     description: Description
     instance: int
+    lane: str
     region: Region
-    def __init__(self, instance: _Optional[int] = ..., description: _Optional[_Union[Description, _Mapping]] = ..., region: _Optional[_Union[Region, _Mapping]] = ...) -> None: ...
+    def __init__(self, instance: _Optional[int] = ..., description: _Optional[_Union[Description, _Mapping]] = ..., region: _Optional[_Union[Region, _Mapping]] = ..., lane: _Optional[str] = ...) -> None: ...
 
 class Region(_message.Message):
     __slots__ = ["key", "path"]

@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 import time
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -18,7 +19,7 @@ from bridge.targets import k8s
 from bridge.targets.k8s_scaler import Scaler
 from tests import ROOT
 from tests.docker.images import puppet_image
-from tests.helpers import eventually, require, require_programs
+from tests.helpers import cli, eventually, require, require_programs
 from tests.k8s.control_plane import ControlPlane
 from tests.k8s.node import Node
 from tests.rllib.common import assert_replays, base_config
@@ -76,6 +77,10 @@ def replicas(cluster):
     return int(cluster.kubectl("get", "deployment/simulator", "-o", "jsonpath={.spec.replicas}"))
 
 
+def steps_by_pod():
+    return Counter({pod["address"]: pod["steps"] for pod in json.loads(cli("status", TARGET, "--json").stdout)})
+
+
 def test_training_follows_scaling_a_rolling_update_and_a_deleted_pod(cluster, ray_beside, cleanup, caplog):
     eventually(lambda: is_settled(cluster, 2), 90)
     config = base_config(TARGET).training(train_batch_size_per_learner=192, minibatch_size=64)
@@ -85,7 +90,7 @@ def test_training_follows_scaling_a_rolling_update_and_a_deleted_pod(cluster, ra
     assert replicas(cluster) == 2
     results = []
 
-    def speed_once_settled(count):
+    def train_until_settled(count):
         deadline, settled = time.monotonic() + 120, 0
         while settled < 2:
             assert time.monotonic() < deadline
@@ -93,22 +98,26 @@ def test_training_follows_scaling_a_rolling_update_and_a_deleted_pod(cluster, ra
             results.append(algorithm.train()["env_runners"])
         held = algorithm.env_runner_group.foreach_env_runner(lambda runner: runner._pool.held, local_env_runner=False)
         assert held == [count, count]
-        return results[-1]["num_env_steps_sampled"] / results[-1]["remote_sim"]["sample_s"]
 
-    two = speed_once_settled(2)
-    scale(cluster, 6)
-    six = speed_once_settled(6)
-    scale(cluster, 1)
-    one = speed_once_settled(1)
-    assert six > 2 * two > 3 * one  # The simulators only sleep, so this does not depend on the machine.
+    def speed_in_pods():
+        """Every step sleeps as long, so a batch takes as long as its busiest pod. Counting needs no clock."""
+        before = steps_by_pod()
+        results.append(algorithm.train()["env_runners"])
+        steps = steps_by_pod() - before
+        return steps.total() / max(steps.values())
+
+    for count in (2, 6, 1):
+        scale(cluster, count)
+        train_until_settled(count)
+        assert eventually(lambda count=count: speed_in_pods() > 0.7 * count, 90)
 
     old = pods(cluster)[0]["metadata"]["name"]
     cluster.kubectl("rollout", "restart", "deployment/simulator")
-    speed_once_settled(1)
+    train_until_settled(1)
     assert pods(cluster)[0]["metadata"]["name"] != old
     assert results[-1]["remote_sim"]["episodes_lost_lifetime"] == 0
     cluster.kubectl("delete", "pod", pods(cluster)[0]["metadata"]["name"], "--force", "--grace-period=0")
-    speed_once_settled(1)
+    train_until_settled(1)
     assert all(192 <= result["num_env_steps_sampled"] <= 211 for result in results)
     assert_replays(kept(algorithm))
 
