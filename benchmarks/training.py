@@ -31,13 +31,14 @@ LESSONS = {
         "lr": 1e-3, "n_step": 3, "num_atoms": 1, "epsilon": [[0, 1.0], [3000, 0.05]], "target_network_update_freq": 200,
         "model_config": {"fcnet_hiddens": [64], "head_fcnet_hiddens": [64]}, "min_sample_timesteps_per_iteration": 250,
     }),
-    "sac": ("SAC", "Pendulum-v1", -700, {
-        "actor_lr": 2e-3, "critic_lr": 3e-3, "alpha_lr": 3e-3, "initial_alpha": 0.2, "gamma": 0.97, "tau": 0.02,
+    # With a smaller model, either side takes from 1,500 to over 8,000 steps by luck, which would hide a difference.
+    "sac": ("SAC", "Pendulum-v1", -400, {
+        "actor_lr": 1e-3, "critic_lr": 1e-3, "alpha_lr": 1e-3, "initial_alpha": 0.5, "gamma": 0.98, "tau": 0.01,
         "train_batch_size_per_learner": 64, "num_steps_sampled_before_learning_starts": 500,
-        "model_config": {"fcnet_hiddens": [64, 64], "fcnet_activation": "relu"},
+        "model_config": {"fcnet_hiddens": [256, 256], "fcnet_activation": "relu"},
         # Training returns would lag by an episode of every instance, so the policy itself is evaluated.
-        "evaluation_interval": 2, "evaluation_duration": 4, "evaluation_config": {"explore": False},
-        "min_sample_timesteps_per_iteration": 200,
+        "evaluation_interval": 1, "evaluation_duration": 8, "evaluation_config": {"explore": False},
+        "min_sample_timesteps_per_iteration": 250, "metrics_num_episodes_for_smoothing": 8,
     }),
 }  # fmt: skip
 
@@ -66,17 +67,12 @@ def train_to(config, goal, most_steps=200_000):
                 return time.monotonic() - began, steps, family_memory_mb()
 
 
-def steps_to_learn(lesson, seeds=3):
+def steps_to_learn(lesson, seeds=5):
     algorithm, name, goal, settings = LESSONS[lesson]
     steps = {"remote-sim": [], "stock": []}
     with ray_running():
         for seed in range(seeds):
-            own = {
-                **settings,
-                "seed": seed,
-                "num_env_runners": 0,
-                "metrics_num_episodes_for_smoothing": 20 if algorithm != "SAC" else 4,
-            }
+            own = {"metrics_num_episodes_for_smoothing": 20, **settings, "seed": seed, "num_env_runners": 0}
             ours = autoconfigure(configured(algorithm, own, {"target": f"local://{name}"}))
             stock = stock_env(configured(algorithm, own), lambda: gym.make(name))
             for side, config in (("remote-sim", ours), ("stock", stock)):
