@@ -79,6 +79,8 @@ class Batch:
         return concatenate(space, self.values(pieces), create_empty_array(space, self.size))
 
     def _numbers(self, pieces: Pieces, shape: Any, dtype: Any, path: str) -> Any:
+        if len(pieces) == 1 and (part := pieces[0][1]).shape == shape and part.dtype is dtype:
+            return pieces[0][0].column(part).copy()
         batch = np.empty((self.size, *shape), dtype)
         for rows, part, where in pieces:
             column = rows.column(part) if part.dtype is not None else np.array(rows.values(part))

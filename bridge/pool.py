@@ -66,6 +66,15 @@ class Pool:
     def held(self) -> int:
         return self._table.held
 
+    @property
+    def held_near(self) -> int:
+        return sum(len(link.slots) for link in self.fleet.links.values() if link.is_near)
+
+    @property
+    def quickest_step_s(self) -> float:
+        """Of the simulators' recent steps, or 0 before the first."""
+        return self._replies.quickest_step_s
+
     def take_usage(self) -> Usage:
         """Since the last call."""
         return self._table.take_usage()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 import time
 from typing import Any
 
@@ -32,6 +33,7 @@ class Replies:
     ) -> None:
         self._table, self._fleet, self._patience = table, fleet, patience
         self._description, self._spaces, self.conformance = description, spaces, Conformance(spaces)
+        self.quickest_step_s = 0.0
         self._accepted_spaces = {description.spaces.SerializeToString()}
         self._warn = ThrottledLog(log, logging.WARNING, burst=3, period_s=60)
 
@@ -58,6 +60,8 @@ class Replies:
         if seconds := results.seconds[:]:
             self._table.usage.busy_s += sum(seconds)
             self._table.usage.cpu_s += results.cpu_seconds
+            if not is_reset:
+                self.quickest_step_s = max(0.0, min(seconds[0], 1.01 * self.quickest_step_s or math.inf))
             self._patience.saw(Phase.RESET if is_reset else Phase.STEP, max(seconds))
         layout, data, size, at = rows.layout, rows.data, rows.layout.size, 0
         expected, events = _RESETTING if is_reset else _STEPPING, self._table.events

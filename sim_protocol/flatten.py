@@ -27,6 +27,7 @@ DTYPE_KINDS = "biufcmMSU"
 SCALAR, ARRAY, LIST, TUPLE, DICT = Form.SCALAR, Form.ARRAY, Form.LIST, Form.TUPLE, Form.DICT
 _NONE, _BOOL, _INT, _FLOAT = (Form.NONE,), (Form.BOOL,), (Form.INT,), (Form.FLOAT,)
 _EMPTY_DICT = (DICT, (), ())
+_ndarray = np.ndarray
 _pack_int, _pack_float = struct.Struct("<q").pack, struct.Struct("<d").pack
 _NUMPY_NUMBERS = {
     np.dtype(code).type: (SCALAR, np.dtype(code), ()) for code in np.typecodes["All"] if code in "?bhilqBHILQefdgFDG"
@@ -34,29 +35,40 @@ _NUMPY_NUMBERS = {
 
 
 def flatten(value: Any, chunks: list[Any], depth: int = 0) -> Signature:
-    """Appends the value's row to `chunks`. Branches are ordered by how often they are taken."""
-    kind = type(value)
-    if kind is np.ndarray:
-        dtype = value.dtype
-        if dtype.kind in DTYPE_KINDS:
+    """Appends the value's row to `chunks`."""
+    return _flatten_each((value,), chunks, depth)[0]
+
+
+def _flatten_each(values: Any, chunks: list[Any], depth: int) -> tuple[Signature, ...]:
+    """The usual leaves are handled in the loop, since a call costs as much as a leaf."""
+    signatures: list[Signature] = []
+    for value in values:
+        kind = type(value)
+        if kind is _ndarray and (dtype := value.dtype).kind in DTYPE_KINDS:
             if value.nbytes < LENT_BYTES:
                 chunks.append(value.tobytes())
             else:
                 chunks.append(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
-            return (ARRAY, dtype, value.shape)
-    elif kind is bool:
-        chunks.append(b"\1" if value else b"\0")
-        return _BOOL
-    elif kind is float:
-        chunks.append(_pack_float(value))
-        return _FLOAT
-    elif kind in _NUMPY_NUMBERS:
-        chunks.append(_pack_float(value) if kind is np.float64 else value.tobytes())
-        return _NUMPY_NUMBERS[kind]
-    elif kind is int:
-        if -(2**63) <= value < 2**63:
+            signatures.append((ARRAY, dtype, value.shape))
+        elif kind is bool:
+            chunks.append(b"\1" if value else b"\0")
+            signatures.append(_BOOL)
+        elif kind is float:
+            chunks.append(_pack_float(value))
+            signatures.append(_FLOAT)
+        elif kind is int and -(2**63) <= value < 2**63:
             chunks.append(_pack_int(value))
-            return _INT
+            signatures.append(_INT)
+        elif kind in _NUMPY_NUMBERS:
+            chunks.append(_pack_float(value) if kind is np.float64 else value.tobytes())
+            signatures.append(_NUMPY_NUMBERS[kind])
+        else:
+            signatures.append(_flatten_other(value, kind, chunks, depth))
+    return tuple(signatures)
+
+
+def _flatten_other(value: Any, kind: type, chunks: list[Any], depth: int) -> Signature:
+    if kind is int:
         return _sized(Form.BIG_INT, value.to_bytes(value.bit_length() // 8 + 1, "little", signed=True), chunks)
     elif kind is str:
         return _sized(Form.STRING, value.encode(errors="surrogatepass"), chunks)
@@ -75,10 +87,10 @@ def flatten(value: Any, chunks: list[Any], depth: int = 0) -> Signature:
             if type(key) is not str and not is_plain_key(key):
                 value = with_plain_keys(value)
                 break
-        return (DICT, tuple([flatten(item, chunks, depth) for item in value.values()]), tuple(value))
+        return (DICT, _flatten_each(value.values(), chunks, depth), tuple(value))
     if kind is tuple or kind is list or kind is GraphInstance:
         container = TUPLE if kind is tuple else LIST if kind is list else Form.GRAPH
-        return (container, tuple([flatten(item, chunks, depth) for item in value]), ())
+        return (container, _flatten_each(value, chunks, depth), ())
     if isinstance(value, np.generic) and value.dtype.kind in DTYPE_KINDS and value.dtype.itemsize:
         chunks.append(value.tobytes())
         return (SCALAR, value.dtype, ())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import re
 import struct
@@ -28,12 +29,13 @@ _DTYPE = re.compile(rf"[<>|][{DTYPE_KINDS}]\d{{1,8}}(\[\w{{1,8}}\])?", re.ASCII)
 # Bounds the caches' memory: larger forms are prepared anew each time.
 _CACHED_FORM_BYTES = 16 << 10
 _CACHED_FORMS = 256
+_SHARED_BUFFER_BYTES = 4 << 10
 
 
 class Part:
     """A leaf or container, at its offset in the row. `dtype` is set if it can be a column."""
 
-    __slots__ = ("dtype", "items", "keys", "kind", "offset", "parts", "read", "shape", "size")
+    __slots__ = ("dtype", "items", "keys", "kind", "offset", "parts", "read", "shape", "size", "strides")
     read: Callable[[Any, int], Any]
 
     def __init__(self, signature: Signature, offset: int) -> None:
@@ -41,6 +43,7 @@ class Part:
         self.offset, self.size, self.parts = offset, 0, 1
         self.dtype: np.dtype[Any] | None = None
         self.shape: tuple[int, ...] = ()
+        self.strides: tuple[int, ...] = ()
         self.items: list[Part] = []
         self.keys: tuple[Any, ...] = ()
         if kind in _CONTAINERS:
@@ -48,6 +51,7 @@ class Part:
         elif kind in (Form.ARRAY, Form.SCALAR):
             _, dtype, shape = signature
             self.dtype, self.shape, self.size = dtype, shape, dtype.itemsize * math.prod(shape)
+            self.strides = tuple(dtype.itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
             if kind == Form.ARRAY:
                 self.read = lambda data, at: np.ndarray(shape, dtype, data, at + offset).copy()
             else:
@@ -73,16 +77,35 @@ class Part:
             self.parts += item.parts
             if self.parts > MAX_PARTS_IN_VALUE:
                 raise InvalidValueError(f"it has over {MAX_PARTS_IN_VALUE:,} parts; use an array")
-        readers = [item.read for item in self.items]
+        read_items = _reader_of_all(self.items)
         if self.kind == Form.DICT:
-            pairs = list(zip(keys, readers))
-            self.read = lambda data, at: {key: read(data, at) for key, read in pairs}
+            self.read = lambda data, at: dict(zip(keys, read_items(data, at)))
         else:
             build: Any = {Form.LIST: list, Form.TUPLE: tuple}.get(self.kind, GraphInstance._make)
-            self.read = lambda data, at: build([read(data, at) for read in readers])
+            self.read = lambda data, at: build(read_items(data, at))
 
     def by_key(self) -> dict[Any, Part]:
         return dict(zip(self.keys, self.items))
+
+
+def _reader_of_all(items: list[Part]) -> Callable[[Any, int], Any]:
+    """Plain numbers are read in one call, and so are small arrays of one type, which then share a buffer."""
+    if not items:
+        return lambda data, at: ()
+    start, dtype, size = items[0].offset, items[0].dtype, sum(item.size for item in items)
+    if all(item.kind in _NUMBERS for item in items):
+        unpack = struct.Struct("<" + "".join(_NUMBERS[item.kind][0][-1] for item in items)).unpack_from
+        return lambda data, at: unpack(data, at + start)
+    if dtype is not None and size < _SHARED_BUFFER_BYTES and all(_is_vector(item, dtype) for item in items):
+        ends = list(itertools.accumulate(item.shape[0] for item in items))
+        spans, count = [slice(*span) for span in zip([0, *ends], ends)], ends[-1]
+        return lambda data, at: map(np.frombuffer(data, dtype, count, at + start).copy().__getitem__, spans)
+    readers = [item.read for item in items]
+    return lambda data, at: [read(data, at) for read in readers]
+
+
+def _is_vector(part: Part, dtype: Any) -> bool:
+    return len(part.shape) == 1 and part.size > 0 and part.dtype == dtype
 
 
 class Layout:

@@ -52,10 +52,7 @@ class Rows:
         assert part.dtype is not None
         if not part.size:
             return np.empty((self.count, *part.shape), part.dtype)
-        strides = [part.dtype.itemsize]
-        for size in part.shape[::-1]:
-            strides.insert(0, strides[0] * size)
-        strides[0] = self.layout.size
+        strides = (self.layout.size, *part.strides)
         return np.ndarray((self.count, *part.shape), part.dtype, self.data, part.offset, strides)
 
     def take(self, rows: Sequence[int]) -> Rows:

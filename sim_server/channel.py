@@ -28,7 +28,7 @@ _HEADER = struct.Struct("<II?")  # receipt size, reply size, whether the reply i
 _BEGAN = struct.Struct("d")
 _IS_FULL = _BEGAN.size
 _REPLY = _IS_FULL + 1
-_REPORT_S = 1.0
+_REPORT_S = 2.0
 
 
 class Receipt(NamedTuple):
@@ -50,51 +50,48 @@ class WorkerEnd:
         self._socket, self._shared = connection, shared
         self._selector = selectors.DefaultSelector()
         self._selector.register(connection, selectors.EVENT_READ)
+        self._progress: Any = shared  # Where there are lanes, there is shared memory.
         self._answers_on: Lane | None = None
-        self._unreported, self._report_at = Receipt.empty(), 0.0
+        self._report_at = 0.0
 
     def add_lane(self, lane: Lane) -> None:
         self._selector.register(lane.socket, selectors.EVENT_READ, lane)
 
     def requests(self) -> Iterator[tuple[bytes, bool]]:
-        """Each request, and whether it came on the lane. Ends when the server hangs up."""
+        """Each request, and whether it came on the lane. An empty one asks for the receipts that are owed."""
         unread = bytearray()
         while True:
-            if self._report_at and time.monotonic() >= self._report_at:
-                self.send(Receipt.empty(), [])
             for entry, _ in self._selector.select(_REPORT_S if self._report_at else None):
                 if entry.data is None:
                     if not (data := self._socket.recv(_READ_BYTES)):
-                        self.send(Receipt.empty(), [])
+                        yield b"", False
                         return
                     unread += data
                     for request in _whole_requests(unread):
                         yield request, False
                 elif request := entry.data.receive():
                     self._answers_on = entry.data
-                    self._note_beginning(time.monotonic())
+                    _BEGAN.pack_into(self._progress, 0, time.monotonic())
                     yield request, True
-                    self._note_beginning(0.0)
+                    _BEGAN.pack_into(self._progress, 0, 0.0)
                     self._answers_on = None
                 else:
                     self._selector.unregister(entry.fileobj)
+            if self._report_at and time.monotonic() >= self._report_at:
+                self._report_at = 0.0
+                yield b"", False
 
-    def _note_beginning(self, when: float) -> None:
-        if self._shared is not None:
-            _BEGAN.pack_into(self._shared, 0, when)
+    def send_on_lane(self, chunks: list[Any]) -> bool:
+        """Whether the request came there, and the reply has gone."""
+        if self._answers_on is None:
+            return False
+        now = time.monotonic()
+        _BEGAN.pack_into(self._progress, 0, now)
+        self._report_at = self._report_at or now + _REPORT_S
+        return sum(map(len, chunks)) <= MAX_LANE_MESSAGE_BYTES and self._answers_on.send(b"".join(chunks))
 
     def send(self, receipt: Receipt, chunks: list[Any]) -> None:
-        lane, kept, size = self._answers_on, self._unreported, sum(map(len, chunks))
-        kept.in_episode.update(receipt.in_episode)
-        kept.step_seconds.extend(receipt.step_seconds)
-        if lane:
-            now = time.monotonic()
-            self._note_beginning(now)
-            if size <= MAX_LANE_MESSAGE_BYTES and not receipt.faults and lane.send(b"".join(chunks)):
-                self._report_at = self._report_at or now + _REPORT_S
-                return
-        summary = marshal.dumps((receipt.answered, kept.in_episode, receipt.gone, kept.step_seconds, receipt.faults))
-        self._unreported, self._report_at, shared = Receipt.empty(), 0.0, self._shared
+        summary, size, shared = marshal.dumps(tuple(receipt)), sum(map(len, chunks)), self._shared
         if shared is not None and LENT_BYTES <= size <= SHARED_BYTES - _REPLY and not shared[_IS_FULL]:
             shared.seek(_IS_FULL)
             for chunk in (b"\1", *chunks):

@@ -38,9 +38,6 @@ class Outbox:
         self._blocks_until_try = 0
         self._cpu_s = process_time()
         self._reported: set[str] = set()
-        self._clear()
-
-    def _clear(self) -> None:
         self.reply, self.receipt = Reply(), Receipt.empty()
         self._batches: dict[tuple[Any, ...], _Batch] = {}
         self._bytes, self._due = 0, 0.0
@@ -90,29 +87,44 @@ class Outbox:
 
     def flush(self) -> None:
         chunks: list[Any] = []
+        reply, receipt = self.reply, self.receipt
         for (_, is_reset, _), batch in self._batches.items():
-            results = self.reply.results.add(
-                instances=batch.instances, form=batch.layout.form, reset=is_reset, seconds=batch.seconds
+            instances, cpu_before, self._cpu_s = batch.instances, self._cpu_s, process_time()
+            results = reply.results.add(
+                instances=instances, form=batch.layout.form, seconds=batch.seconds, cpu_seconds=self._cpu_s - cpu_before
             )
-            block, size = batch.chunks, batch.layout.size * len(batch.instances)
-            region = self.regions.get(batch.instances[0]) if len(batch.instances) == 1 else None
+            block, size = batch.chunks, batch.layout.size * len(instances)
+            region = self.regions.get(instances[0]) if len(instances) == 1 else None
             if region and (offset := region.write(block, size)) is not None:
                 results.region_offset, block, size = offset, [], 0
-            elif packed := self._compressed(block, size):
+            elif self.may_compress and (packed := self._compressed(block, size)):
                 results.lz4, block, size = True, [packed], len(packed)
             chunks += (framing.block_header(size), *block)
-            self.receipt.answered.extend(batch.instances)
-            if not is_reset:
-                self.receipt.step_seconds.extend(batch.seconds)
+            receipt.answered.extend(instances)
+            if is_reset:
+                results.reset = True
+            else:
+                receipt.step_seconds.extend(batch.seconds)
+        if receipt.answered or receipt.gone:
+            chunks.append(reply.SerializeToString())
+            if not receipt.faults and self._channel.send_on_lane(chunks):
+                receipt.answered.clear()  # The rest goes with the next receipt.
+            else:
+                self._send(chunks)
+            self._batches.clear()
+            self.reply, self._bytes, self._due = Reply(), 0, 0.0
+
+    def report(self) -> None:
+        """Tells the server of the steps that passed it by."""
         if any(self.receipt):
-            before, self._cpu_s = self._cpu_s, process_time()
-            if self._batches:
-                self.reply.results[0].cpu_seconds = self._cpu_s - before
-            self._channel.send(self.receipt, [*chunks, self.reply.SerializeToString()])
-            self._clear()
+            self._send([])
+
+    def _send(self, chunks: list[Any]) -> None:
+        self._channel.send(self.receipt, chunks)
+        self.receipt = Receipt.empty()
 
     def _compressed(self, chunks: list[Any], size: int) -> bytes | None:
-        if not self.may_compress or size < _COMPRESS_FROM_BYTES:
+        if size < _COMPRESS_FROM_BYTES:
             return None
         self._blocks_until_try -= 1
         if self._blocks_until_try > 0:

@@ -25,11 +25,11 @@ from sim_server.activity import Activity
 from sim_server.channel import SHARED_BYTES, ServerEnd
 from sim_server.janitor import Janitor, signal_group
 from sim_server.output import Output
+from sim_server.patrol import Patrol
 from sim_server.settings import Hosting
 
 CLOSE_S = 10.0
 TERMINATE_S = 3.0
-_WATCH_S = 0.5
 
 
 class Launcher:
@@ -39,7 +39,7 @@ class Launcher:
     """
 
     def __init__(self, hosting: Hosting) -> None:
-        self.hosting, self.janitor = hosting, Janitor()
+        self.hosting, self.janitor, self.patrol = hosting, Janitor(), Patrol()
         self.context: Any = multiprocessing.get_context("forkserver" if sys.platform == "linux" else "spawn")
         self.context.set_forkserver_preload([worker.__name__])
         # multiprocessing polls every child on each start, which is not safe across threads.
@@ -129,10 +129,15 @@ class WorkerProcess:
         def has_exited(timeout: float) -> bool:
             return bool(connection.wait([process.sentinel], timeout))
 
-        while not self._ending.wait(_WATCH_S) and not has_exited(0):
+        def look() -> None:
             output.follow()
             since, now = self.channel.lane_step_began or self.busy_since, time.monotonic()
             self.idle_seconds = activity.idle_seconds(since, now) if since and now - since > 1 else 0.0
+            if has_exited(0):  # Its children may hold its socket open.
+                self._ending.set()
+
+        with launcher.patrol.calling(look):
+            self._ending.wait()
         if not has_exited(self._close_s):
             signal_group(process.pid, kill=False)
             if not has_exited(TERMINATE_S):

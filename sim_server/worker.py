@@ -98,9 +98,12 @@ class _Worker:
     def handle(self, request: pb.Request, is_from_lane: bool) -> None:
         for steps in request.steps:
             self._step(steps)
-        if not is_from_lane:  # The server has not seen those, and it alone grants instances.
+        if is_from_lane:  # Only the server grants and ends instances.
+            self._outbox.flush()
+        else:
             self._handle_the_rest(request)
-        self._outbox.flush()
+            self._outbox.flush()
+            self._outbox.report()
 
     def _handle_the_rest(self, request: pb.Request) -> None:
         for instance in request.closes:
@@ -133,7 +136,7 @@ class _Worker:
             env, spaces = loading.build(self._hosting.simulator, init, opening.setup.render_mode)
             description = self._describe(env, spaces.pack())
             region = None if opening.accepts_lz4 else Region.for_space(spaces.observation)
-            if opening.wants_lane and not self._lane_key and sys.platform == "linux":
+            if opening.wants_lane and not self._lane_key and hasattr(os, "memfd_create"):
                 self._offer_lane()
         except Exception as error:
             self._outbox.add_failure(opening.instance, pb.Failure.CANNOT_START, _explain(error))
@@ -187,7 +190,7 @@ class _Worker:
             self._fail(reset.instance, error)
 
     def _step(self, steps: pb.Steps) -> None:
-        numbers, outbox = list(steps.instances), self._outbox
+        numbers, outbox = steps.instances[:], self._outbox
         rows = Rows.parse(steps.form, steps.rows, len(numbers))
         try:
             actions = rows.values()

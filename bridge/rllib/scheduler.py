@@ -13,6 +13,7 @@ from bridge.batch import Batch
 from bridge.finite import find_non_finite
 from bridge.journal import Journal
 from bridge.pool import Pool
+from bridge.rllib.pace import Pace
 from bridge.rllib.recorder import Mode, Recorder
 from bridge.rllib.seeds import Seeds
 from bridge.rllib.tally import Quota
@@ -58,7 +59,7 @@ class Scheduler:
         self._make_recorder = make_recorder
         self._counts_agent_steps, self._allows_infinity = counts_agent_steps, allows_infinity
         self._warn = ThrottledLog(log, logging.WARNING, burst=3, period_s=60)
-        self._saved_faults, self._stalled_s = 0, 0.0
+        self._saved_faults, self._stalled_s, self._pace = 0, 0.0, Pace()
         self.options = self._settings.reset_options
         self.counts: Counter[str] = Counter()
         self.restart()
@@ -136,14 +137,20 @@ class Scheduler:
             self._watch_for_stall(waited_s)
 
     def _take(self, room: float) -> list[Any]:
-        # Packed instances answer all at once. In halves, they simulate while the policy runs.
-        most = len(self._runs) if self._pool.description.per_process <= 1 else (self._pool.held + 1) // 2
-        if len(self._backlog) < max(most, 1):
+        pool, pace = self._pool, self._pace
+        if pool.description.per_process > 1:
+            # Packed instances answer all at once. In halves, they simulate while the policy runs.
+            most: float = max((pool.held + 1) // 2, 1)
+        else:
+            pace.fit(pool.held_near, pool.quickest_step_s)
+            if delay_s := pace.delay_s(time.monotonic()):
+                time.sleep(delay_s)
+            most = min(max(len(self._runs), 1), pace.allowance(time.monotonic()))
+        if len(self._backlog) < most:
             self._poll(0 if self._backlog else _POLL_S)
-        return [
-            self._backlog.popleft()
-            for _ in range(int(min(len(self._backlog), max(most, 1), math.ceil(min(room, 1e9)))))
-        ]
+        count = int(min(len(self._backlog), most, math.ceil(min(room, 1e9))))
+        pace.took(time.monotonic(), count)
+        return [self._backlog.popleft() for _ in range(count)]
 
     def _take_in_lockstep(self) -> list[Any]:
         if len(self._backlog) < len(self._runs):

@@ -11,6 +11,7 @@ from ray.rllib.algorithms.ppo import PPOConfig
 from bridge import RemoteSimError, placement, resources
 from bridge.patience import Patience, Phase
 from bridge.rllib import sizing
+from bridge.rllib.pace import Pace
 from bridge.rllib.seeds import Seeds
 from bridge.settings import Settings
 from sim_cli.progress import limiting_part
@@ -129,3 +130,15 @@ def test_cpus_under_cgroups(files, cpus, tmp_path, monkeypatch):
 )
 def test_the_limit_of_a_run(sample_s, wait_s, utilisation, part):
     assert limiting_part({"runner_s": 10, "sample_s": sample_s, "wait_s": wait_s, "utilisation": utilisation}) == part
+
+
+@given(st.integers(1, 3000), st.floats(1e-6, 100))
+def test_pacing_spreads_a_crowd_over_less_than_one_step(instances, step_s):
+    pace, now, sizes = Pace(), 0.0, []
+    pace.fit(instances, step_s)
+    while left := instances - sum(sizes):
+        now += pace.delay_s(now)
+        sizes.append(int(min(left, pace.allowance(now))))
+        pace.took(now, sizes[-1])
+    assert now <= min(step_s, 0.00025 * instances)
+    assert sizes == [instances] if instances <= 64 else max(sizes) <= 32 and min(sizes[:-1]) >= 15
