@@ -63,6 +63,8 @@ def waiting(workload, limit, has_rivals=True):
             for name, mode, steps in (("stock, in turn", "sync", 64), ("stock, async", "async", 320)):
                 rates[name] = steady_rate(stock(getattr(workloads, workload), 32, mode, cleanup, steps), 10)
         figures = {"remote-sim": steady_rate(ours(cleanup.enter_context(remote_sim(workload)).address, 32, cleanup))}
+        address = cleanup.enter_context(remote_sim(workload)).address
+        figures["remote-sim, gRPC only"] = steady_rate(ours(address, 32, cleanup, grpc_only=True))
     figures.update(rates, limit=limit)
     figures["share of the limit"] = figures["remote-sim"] / limit
     return {**figures, "x stock": figures["remote-sim"] / max(rates.values())} if rates else figures
@@ -70,17 +72,17 @@ def waiting(workload, limit, has_rivals=True):
 
 def packed():
     with contextlib.ExitStack() as cleanup:
-        address = cleanup.enter_context(remote_sim("pendulum", "--per-process=64")).address
+        address = cleanup.enter_context(remote_sim("pendulum", "--per-process=64", "--capacity=128")).address
         both = {"remote-sim": ours(address, 64, cleanup), "stock": stock(workloads.pendulum, 64, "sync", cleanup, 4000)}
-        rates = race(both, seconds=1)
+        rates = race({**both, "remote-sim, gRPC only": ours(address, 64, cleanup, grpc_only=True)}, seconds=1)
     return {**rates, "x stock": rates["remote-sim"] / rates["stock"]}
 
 
-def thousand():
+def thousand(grpc_only=False):
     with contextlib.ExitStack() as cleanup:
         start = functools.partial(remote_sim, "even", "--init=step_s=0.2", "--capacity=50")
         servers = [cleanup.enter_context(start()) for _ in range(20)]
-        sample = ours([server.address for server in servers], 1000, cleanup, batch=32_000)
+        sample = ours([server.address for server in servers], 1000, cleanup, batch=32_000, grpc_only=grpc_only)
         began = time.monotonic()
         sample()  # The instances start during this batch.
         first_batch_s = time.monotonic() - began
@@ -131,6 +133,7 @@ CASES = {
     "runner-multi-agent": lambda: waiting("EvenPair", 32 / 0.02, has_rivals=False),
     "runner-64-packed": packed,
     "runner-1000": thousand,
+    "runner-1000-grpc-only": lambda: thousand(grpc_only=True),
     "runner-delayed": delayed,
     "stock-32-runners": runner_for_each_env,
 }

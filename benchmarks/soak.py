@@ -34,7 +34,9 @@ class Storm:
         self.folder, self.cleanup, self.random = folder, cleanup, random.Random(seed)
         self.ports, self.injected, self.runner_pids = [free_port() for _ in range(4)], Tally(), []
         self.servers = [self.start_server(port) for port in self.ports]
-        self.proxies = [cleanup.enter_context(Proxy(server.address)) for server in self.servers]
+        # Steps reach half of the servers through a network that can fail, and the others on lanes.
+        self.proxies = [cleanup.enter_context(Proxy(server.address)) for server in self.servers[:2]]
+        self.addresses = [each.address for each in (*self.proxies, *self.servers[2:])]
 
     def start_server(self, port):
         options = (f"--init=folder={self.folder}", "--capacity=8", "--recycle-after=40")
@@ -51,7 +53,7 @@ class Storm:
             self.injected[kind] += 1
 
     def inject(self, kind, number, where):
-        server, proxy = self.servers[where], self.proxies[where]
+        server, proxy = self.servers[where], self.proxies[where % len(self.proxies)]
         if kind in IN_WORKERS:
             (
                 self.folder / "waiting" / f"{number}.{'start' if kind == 'hang-in-constructor' else 'step-' + kind}"
@@ -124,7 +126,7 @@ def soak(minutes, faults, seed):
         with contextlib.ExitStack() as cleanup:
             storm = Storm(folder, cleanup, seed)
             cleanup.enter_context(ray_running())
-            env_config = {"target": [proxy.address for proxy in storm.proxies], "init": {"folder": name}, **SHORT_WAITS}
+            env_config = {"target": storm.addresses, "init": {"folder": name}, **SHORT_WAITS}
             config = default_config("PPO", {**env_config, "fault_dir": name, "max_instances": 28})
             config.training(train_batch_size_per_learner=2000, num_epochs=2, minibatch_size=500).debugging(seed=seed)
             config.env_runners(num_env_runners=2, num_cpus_per_env_runner=0.5).callbacks(on_sample_end=verify)

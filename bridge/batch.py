@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import weakref
 from collections import defaultdict
-from typing import Any, List, Sequence, Tuple
+from typing import Any, Callable, List, Sequence, Tuple
 
 import numpy as np
 from gymnasium import spaces
@@ -23,6 +24,7 @@ _JOINED_ROW_BYTES = 16 << 10
 # A part of some rows, and the positions of those rows in the batch.
 Piece = Tuple[Rows, Part, Any]
 Pieces = List[Piece]
+_UNKNOWN = (lambda: None, None)
 
 
 class Batch:
@@ -43,7 +45,16 @@ class Batch:
         return [(rows, rows.layout.root.items[field], where) for rows, where in self._groups]
 
     def observations(self, space: Any) -> Any:
-        return self._stack(space, self.pieces(OBSERVATION), "observation")
+        pieces = self.pieces(OBSERVATION)
+        if len(pieces) == 1:
+            rows, part, _ = pieces[0]
+            known_space, copy = rows.layout.notes.get("copier", _UNKNOWN)
+            if known_space() is not space:
+                copy = _copier(space, part)
+                rows.layout.notes["copier"] = weakref.ref(space), copy
+            if copy:
+                return copy(rows)
+        return self._stack(space, pieces, "observation")
 
     def outcomes(self) -> tuple[Any, Any, Any]:
         return (
@@ -90,6 +101,20 @@ class Batch:
                 column = column.reshape(rows.count)
             batch[where] = column if column.dtype == dtype else cast_array(column, dtype, path)
         return batch
+
+
+def _copier(space: Any, part: Part) -> Callable[[Rows], Any] | None:
+    """Where every leaf has exactly its space's form, stacking is a copy of each column."""
+    if isinstance(space, ARRAY_SPACES) and part.dtype is not None:
+        return (
+            (lambda rows: rows.column(part).copy()) if (part.dtype, part.shape) == (space.dtype, space.shape) else None
+        )
+    if isinstance(space, spaces.Dict):
+        parts = part.by_key()
+        copiers: list[Any] = [(key, _copier(member, parts[key])) for key, member in space.spaces.items()]
+        if all(copy for _, copy in copiers):
+            return lambda rows: {key: copy(rows) for key, copy in copiers}
+    return None
 
 
 def action_rows(space: Any, actions: Any, count: int) -> list[tuple[list[int], Rows]]:

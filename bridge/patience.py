@@ -14,6 +14,8 @@ class Phase(enum.Enum):
     STEP = "step"
     CALL = "call"
 
+    __hash__ = object.__hash__  # Enum's own is Python code, and this is looked up for every reply.
+
 
 class Patience:
     def __init__(self, settings: Settings) -> None:
@@ -21,7 +23,8 @@ class Patience:
         self._slowest_s: defaultdict[Phase, float] = defaultdict(float)
 
     def saw(self, phase: Phase, seconds: float) -> None:
-        self._slowest_s[phase] = max(self._slowest_s[phase], seconds)
+        if seconds > self._slowest_s[phase]:
+            self._slowest_s[phase] = seconds
 
     def is_unusual(self, phase: Phase, waited_s: float) -> bool:
         return waited_s > max(10.0, 3 * self._slowest_s[phase])

@@ -24,6 +24,7 @@ from sim_protocol.v1 import simulator_pb2 as pb
 log = logging.getLogger(__name__)
 
 _IDLE, _STEPPING, _RESETTING, _CLOSING = State.IDLE, State.STEPPING, State.RESETTING, State.CLOSING
+_RESET, _STEP = Phase.RESET, Phase.STEP
 _noticed: set[str] = set()
 
 
@@ -62,7 +63,7 @@ class Replies:
             self._table.usage.cpu_s += results.cpu_seconds
             if not is_reset:
                 self.quickest_step_s = max(0.0, min(seconds[0], 1.01 * self.quickest_step_s or math.inf))
-            self._patience.saw(Phase.RESET if is_reset else Phase.STEP, max(seconds))
+            self._patience.saw(_RESET if is_reset else _STEP, max(seconds))
         layout, data, size, at = rows.layout, rows.data, rows.layout.size, 0
         expected, events = _RESETTING if is_reset else _STEPPING, self._table.events
         for instance in instances:

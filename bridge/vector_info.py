@@ -13,6 +13,7 @@ import numpy as np
 
 from bridge.batch import INFO, Batch, Pieces
 from sim_protocol.flatten import DICT, SCALAR
+from sim_protocol.layout import Part
 
 
 def vector_info(batch: Batch, pieces: Pieces | None = None) -> dict[Any, Any]:
@@ -21,7 +22,12 @@ def vector_info(batch: Batch, pieces: Pieces | None = None) -> dict[Any, Any]:
         for key, item in zip(part.keys, part.items):
             by_key[key].append((rows, item, where))
     info: dict[Any, Any] = {}
+    everyone = np.ones(batch.size if by_key else 0, np.bool_)
     for key, found in by_key.items():
+        rows, part, _ = found[0]
+        if rows.count == batch.size and key != "final_obs" and _is_number(part):
+            info[key], info[f"_{key}"] = rows.column(part).copy(), everyone.copy()
+            continue
         mask = np.zeros(batch.size, np.bool_)
         for _, _, where in found:
             mask[where] = True
@@ -38,9 +44,14 @@ def _objects(values: list[Any]) -> Any:
     return np.fromiter(values, dtype=object, count=len(values))
 
 
+def _is_number(part: Part) -> bool:
+    """Or an array. Gymnasium keeps NumPy's other scalars as objects."""
+    return part.dtype is not None and (part.kind != SCALAR or part.dtype.kind in "iufc")
+
+
 def _numbers(size: int, pieces: Pieces) -> Any:
     first = pieces[0][1]
-    if first.dtype is None or (first.kind == SCALAR and first.dtype.kind not in "iufc"):
+    if not _is_number(first):
         return None
     dtypes = [part.dtype for _, part, _ in pieces]
     if any(part.dtype is None or part.shape != first.shape for _, part, _ in pieces):

@@ -8,8 +8,8 @@ from typing import Any
 from sim_protocol import framing
 from sim_protocol.conform import Conformance
 from sim_protocol.errors import SURVIVED, InvalidValueError
-from sim_protocol.flatten import LENT_BYTES, Signature, flatten, prune
-from sim_protocol.layout import layout_of
+from sim_protocol.flatten import LENT_BYTES, flatten, prune
+from sim_protocol.layout import Layout, layout_of
 from sim_protocol.regions import Region
 from sim_protocol.rows import Rows
 from sim_protocol.v1.simulator_pb2 import Failure, Reply
@@ -23,8 +23,8 @@ _BLOCKS_BETWEEN_TRIES = 64
 class _Batch:
     __slots__ = ("chunks", "instances", "layout", "seconds")
 
-    def __init__(self, signature: Signature) -> None:
-        self.layout = layout_of(signature)
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout
         self.instances: list[int] = []
         self.seconds: list[float] = []
         self.chunks: list[Any] = []
@@ -52,12 +52,13 @@ class Outbox:
         except InvalidValueError:
             chunks.clear()
             signature = flatten(self._without_unsendable_info(result), chunks)
-        key = (signature, is_reset, conformance)
+        layout = layout_of(signature)
+        key = (layout.form, is_reset, conformance)
         batch = self._batches.get(key)
         if batch is None:
-            batch = _Batch(signature)
-            if not conformance.has_passed(batch.layout):
-                conformance.check_results(Rows(batch.layout, b"".join(chunks), 1))
+            batch = _Batch(layout)
+            if not conformance.has_passed(layout):
+                conformance.check_results(Rows(layout, b"".join(chunks), 1))
             self._batches[key] = batch
             self._due = self._due or began + _HOLD_S
         batch.instances.append(instance)

@@ -145,6 +145,7 @@ class Scheduler:
             pace.fit(pool.held_near, pool.quickest_step_s)
             if delay_s := pace.delay_s(time.monotonic()):
                 time.sleep(delay_s)
+                self.counts["wait_s"] += delay_s  # type: ignore[assignment]
             most = min(max(len(self._runs), 1), pace.allowance(time.monotonic()))
         if len(self._backlog) < most:
             self._poll(0 if self._backlog else _POLL_S)
