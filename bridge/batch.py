@@ -90,7 +90,7 @@ class Batch:
         return concatenate(space, self.values(pieces), create_empty_array(space, self.size))
 
     def _numbers(self, pieces: Pieces, shape: Any, dtype: Any, path: str) -> Any:
-        if len(pieces) == 1 and (part := pieces[0][1]).shape == shape and part.dtype is dtype:
+        if len(pieces) == 1 and (part := pieces[0][1]).dtype is not None and (part.dtype, part.shape) == (dtype, shape):
             return pieces[0][0].column(part).copy()
         batch = np.empty((self.size, *shape), dtype)
         for rows, part, where in pieces:

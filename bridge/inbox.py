@@ -51,9 +51,8 @@ class Inbox:
             self._is_selecting = False
             yield from self._read(ready)
             count = queued.qsize()
-            # A worker's last results count, so they go before the stream's news of its end.
-            while count and (ready := self._selector.select(0)):
-                yield from self._read(ready)
+            if count:  # A worker's last results go before the stream's news of its end.
+                yield from self.empty_lanes()
         else:
             try:
                 first = queued.get(timeout=timeout_s)
@@ -66,6 +65,10 @@ class Inbox:
             news = queued.get()
             news[0].taken += 1
             yield news
+
+    def empty_lanes(self) -> Iterator[News]:
+        while self._lanes and (ready := self._selector.select(0)):
+            yield from self._read(ready)
 
     def _read(self, ready: list[Any]) -> Iterator[News]:
         for entry, _ in ready:

@@ -67,8 +67,8 @@ class Pool:
         return self._table.held
 
     @property
-    def held_near(self) -> int:
-        return sum(len(link.slots) for link in self.fleet.links.values() if link.is_near)
+    def is_all_near(self) -> bool:
+        return all(link.is_near for link in self.fleet.links.values())
 
     @property
     def quickest_step_s(self) -> float:
@@ -81,8 +81,9 @@ class Pool:
 
     def start_over(self) -> None:
         """Gives up every instance. After an interrupt, nothing on the old streams can be trusted."""
-        self.fleet.disconnect()
-        self._begin(len(self.slots))
+        if os.getpid() == self._pid:
+            self.fleet.disconnect()
+            self._begin(len(self.slots))
 
     def close(self) -> None:
         """Waits a moment for the instances to go, so that their capacity can be taken again."""
@@ -95,6 +96,10 @@ class Pool:
                     self.poll(0.01)
             finally:
                 self._finalize()
+
+    def _require_open(self) -> None:
+        if os.getpid() != self._pid or not self._finalize.alive:
+            raise errors.ConfigError("this env is closed, or was made in another process; make a new one")
 
     # Requests
 
@@ -119,6 +124,7 @@ class Pool:
         self._replies.conformance.check_actions(actions)
 
     def step(self, indices: Sequence[int], actions: Rows) -> None:
+        self._require_open()
         self.check_actions(actions)
         if not self.description.takes_any_form:
             own = [Rows.of(own_form(self.spaces.action, action, "action")) for action in actions.values()]
@@ -144,6 +150,8 @@ class Pool:
                 )
                 if not (lane and lane.send(request.SerializeToString())):
                     link.send(request)
+                    for position in some if lane else ():  # So that a slot with a lane has its step there.
+                        slots[indices[position]].lane = None
 
     def release(self, index: int) -> None:
         """Ends the slot's instance, and forgets whatever was asked of it."""
@@ -153,8 +161,7 @@ class Pool:
         self._table.retire(slot)
 
     def _assign(self, slot: Slot, errand: pb.Reset | pb.Call, delay_s: float) -> None:
-        if not self._finalize.alive or os.getpid() != self._pid:
-            raise errors.ConfigError("this env is closed, or was made in another process; make a new one")
+        self._require_open()
         slot.errand, slot.retries, slot.not_before = errand, 0, time.monotonic() + delay_s
         slot.stale = slot.state in (_STEPPING, _RESETTING, State.CALLING)
         self._table.advance(slot)
@@ -170,6 +177,7 @@ class Pool:
 
     def poll(self, timeout_s: float) -> list[Event]:
         """Returns as soon as there are events."""
+        self._require_open()
         now, inbox = time.monotonic(), self.fleet.inbox
         deadline = now + timeout_s
         while True:
@@ -193,6 +201,8 @@ class Pool:
             link.send(request)
 
     def _tick(self, now: float) -> None:
+        for news in self.fleet.inbox.empty_lanes():  # No call is judged whose answer has come.
+            self._replies.read(*news)
         self.fleet.tick(now)
         self._ticked_at, self._table.may_place = now, bool(self._table.unplaced)
         self._update_share()

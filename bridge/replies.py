@@ -116,9 +116,13 @@ class Replies:
 
     def _take_failure(self, link: Link, failure: pb.Failure) -> None:
         kind = errors.ERROR_FOR_CAUSE.get(failure.cause, errors.InstanceLostError)
-        # A server does not see which instances of a packed process had a step on its lane.
-        if failure.cause == pb.Failure.CRASHED and getattr(link.slots.get(failure.instance), "state", None) is _IDLE:
-            kind = errors.InstanceLostError
+        if (
+            failure.in_lane_step
+            and (slot := link.slots.get(failure.instance))
+            and slot.lane
+            and slot.state is _STEPPING
+        ):
+            kind = errors.SimulatorCrashError
         verb = "cannot start" if kind is errors.SimulatorStartError else "failed"
         error = kind(f"the simulator on {link.address} {verb}:\n{failure.message}")
         if failure.cause in errors.SURVIVED:

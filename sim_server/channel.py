@@ -58,7 +58,7 @@ class WorkerEnd:
         self._selector.register(lane.socket, selectors.EVENT_READ, lane)
 
     def requests(self) -> Iterator[tuple[bytes, bool]]:
-        """Each request, and whether it came on the lane. An empty one asks for the receipts that are owed."""
+        """Each request, and whether it came on the lane. An empty one asks for a receipt."""
         unread = bytearray()
         while True:
             for entry, _ in self._selector.select(_REPORT_S if self._report_at else None):

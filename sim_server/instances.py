@@ -20,6 +20,8 @@ from sim_server.process import WorkerProcess
 from sim_server.seats import Seats
 from sim_server.stats import Stats
 
+_QUIET_S = 10.0
+
 
 @dataclass(eq=False)
 class _Worker:
@@ -29,6 +31,8 @@ class _Worker:
     leaving: set[int] = field(default_factory=set)
     # Never falls, so that replacing instances also replaces their process.
     admitted: int = 0
+    has_lane: bool = False
+    heard_at: float = 0.0
 
 
 class Instances:
@@ -63,6 +67,7 @@ class Instances:
         for opening in request.opens:
             if worker := self._admit(opening.instance):
                 shares[worker].opens.append(opening)
+                worker.has_lane |= opening.wants_lane
         for reset in request.resets:
             if self._seats.draining:
                 self._dismiss(reset.instance, "the server is shutting down", shares)
@@ -176,6 +181,12 @@ class Instances:
             self._dismiss(instance, "the server is shutting down", shares)
         self._send(shares)
 
+    def call_the_quiet(self) -> None:
+        """A step may lie unread on the lane of a frozen worker. An empty request makes that a call that hangs."""
+        long_ago = time.monotonic() - _QUIET_S
+        quiet = [w for w in self._workers.values() if w.has_lane and w.heard_at < long_ago and not w.process.busy_since]
+        self._send({worker: pb.Request() for worker in quiet})
+
     def evict_one(self) -> None:
         if self._worker_of and not any(worker.leaving for worker in self._workers.values()):
             shares: defaultdict[_Worker, pb.Request] = defaultdict(pb.Request)
@@ -204,7 +215,8 @@ class Instances:
                 process.end(is_busy=bool(worker.busy))
             else:
                 self._forget(instance)
-        process.busy_since = time.monotonic() if worker.busy else None
+        worker.heard_at = time.monotonic()
+        process.busy_since = worker.heard_at if worker.busy else None
         process.idle_seconds = 0.0
 
     def bury(self, process: WorkerProcess, reason: str) -> None:
@@ -214,13 +226,13 @@ class Instances:
         message, victims = f"the process of {process.name} {reason}", worker.members - worker.leaving
         if victims:
             self._stats.add_fault(process.name, pb.Failure.CRASHED, message)
+        in_lane_step = bool(process.channel.lane_step_began)
         for instance in victims:
-            if instance in self._starting and worker.busy <= self._starting and not process.channel.lane_step_began:
+            if instance in self._starting and worker.busy <= self._starting and not in_lane_step:
                 cause = pb.Failure.CANNOT_START
             else:
-                is_busy = instance in worker.busy or process.channel.lane_step_began
-                cause = pb.Failure.CRASHED if is_busy else pb.Failure.LOST
-            self.news.failures.add(instance=instance, cause=cause, message=message)
+                cause = pb.Failure.CRASHED if instance in worker.busy else pb.Failure.LOST
+            self.news.failures.add(instance=instance, cause=cause, message=message, in_lane_step=in_lane_step)
         for instance in list(worker.members):
             self._forget(instance)
 

@@ -117,8 +117,7 @@ class Outbox:
 
     def report(self) -> None:
         """Tells the server of the steps that passed it by."""
-        if any(self.receipt):
-            self._send([])
+        self._send([])
 
     def _send(self, chunks: list[Any]) -> None:
         self._channel.send(self.receipt, chunks)

@@ -30,6 +30,7 @@ from sim_server.settings import Hosting
 
 CLOSE_S = 10.0
 TERMINATE_S = 3.0
+_BUSY_S = 0.5
 
 
 class Launcher:
@@ -85,7 +86,7 @@ class WorkerProcess:
         self.name = "instance ?"
         self.busy_since: float | None = None
         self.idle_seconds = 0.0
-        self._ending, self._close_s = threading.Event(), CLOSE_S
+        self._ending, self._was_busy = threading.Event(), False
         threading.Thread(target=self._live, daemon=True).start()
 
     @property
@@ -94,7 +95,7 @@ class WorkerProcess:
 
     def end(self, *, is_busy: bool) -> None:
         """Lets the worker close its simulators. A busy one gets only a moment before SIGTERM."""
-        self._close_s = 0.5 if is_busy or self.channel.lane_step_began else CLOSE_S
+        self._was_busy = is_busy
         with contextlib.suppress(OSError):
             self.channel.socket.shutdown(socket.SHUT_WR)
         self._ending.set()
@@ -138,7 +139,9 @@ class WorkerProcess:
 
         with launcher.patrol.calling(look):
             self._ending.wait()
-        if not has_exited(self._close_s):
+        if not has_exited(_BUSY_S) and (
+            self._was_busy or self.channel.lane_step_began or not has_exited(CLOSE_S - _BUSY_S)
+        ):
             signal_group(process.pid, kill=False)
             if not has_exited(TERMINATE_S):
                 process.kill()

@@ -188,6 +188,7 @@ class Session:
     def _add_heartbeat(self) -> None:
         if self._seats.draining:
             self.instances.dismiss_idle()
+        self.instances.call_the_quiet()
         heartbeat = self._seats.heartbeat(self.instances)
         heartbeat.port = self._port
         heartbeat.idle_seconds.update(self.instances.idle_seconds())

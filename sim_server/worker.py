@@ -54,11 +54,15 @@ def main(hosting: Hosting, connection: socket.socket, shared: Any, folder: str, 
         with open(shared.detach(), "r+b") as file:
             memory = mmap.mmap(file.fileno(), SHARED_BYTES)
     channel = WorkerEnd(connection, memory)
-    worker = _Worker(hosting, channel)
+    outbox = Outbox(channel)
+    worker = _Worker(hosting, channel, outbox)
     try:
         with contextlib.suppress(ConnectionError):
             for request, is_from_lane in channel.requests():
-                worker.handle(pb.Request.FromString(request), is_from_lane)
+                if request:
+                    worker.handle(pb.Request.FromString(request), is_from_lane)
+                else:
+                    outbox.report()
     finally:
         for instance in list(worker.instances):
             worker.close(instance)
@@ -88,8 +92,8 @@ def _isolate(folder: str, number: int) -> None:
 
 
 class _Worker:
-    def __init__(self, hosting: Hosting, channel: WorkerEnd) -> None:
-        self._hosting, self._channel, self._outbox = hosting, channel, Outbox(channel)
+    def __init__(self, hosting: Hosting, channel: WorkerEnd, outbox: Outbox) -> None:
+        self._hosting, self._channel, self._outbox = hosting, channel, outbox
         self._lane_offer: LaneOffer | None = None
         self._lane_key = ""
         self.instances: dict[int, _Instance] = {}
@@ -98,12 +102,9 @@ class _Worker:
     def handle(self, request: pb.Request, is_from_lane: bool) -> None:
         for steps in request.steps:
             self._step(steps)
-        if is_from_lane:  # Only the server grants and ends instances.
-            self._outbox.flush()
-        else:
+        if not is_from_lane:  # Only the server grants and ends instances.
             self._handle_the_rest(request)
-            self._outbox.flush()
-            self._outbox.report()
+        self._outbox.flush()
 
     def _handle_the_rest(self, request: pb.Request) -> None:
         for instance in request.closes:

@@ -1,5 +1,6 @@
 """Steps that go straight to a worker on the same machine, and what its server must still know."""
 
+import multiprocessing
 import os
 import pickle
 import signal
@@ -12,8 +13,16 @@ import psutil
 import pytest
 
 from benchmarks.proxy import Proxy
-from bridge import InstanceLostError, RemoteSimEnv, RemoteSimVectorEnv, SimulatorCrashError
+from bridge import (
+    ConfigError,
+    InstanceLostError,
+    RemoteSimEnv,
+    RemoteSimVectorEnv,
+    SimulatorCrashError,
+    SimulatorTimeoutError,
+)
 from sim_protocol.lanes import LaneOffer, connect_lane
+from sim_protocol.rows import Rows
 from sim_protocol.v1 import simulator_pb2 as pb
 from tests.helpers import assert_identical, eventually, is_gone
 
@@ -74,15 +83,62 @@ def test_a_result_counts_though_its_worker_has_died_since(serve, closing):
 
 
 @pytest.mark.usefixtures("each_route")
-def test_a_packed_crash_is_not_blamed_on_an_idle_instance(serve, closing):
+@pytest.mark.parametrize("is_told_first", [True, False])
+def test_a_packed_crash_is_not_blamed_on_an_idle_instance(is_told_first, serve, closing):
     server = serve("tests.sims:Puppet", "--per-process=2")
     env = closing(RemoteSimVectorEnv(server.address, num_envs=2))
     env.reset(options={"fault": "segfault"})
-    for index, kind in enumerate((SimulatorCrashError, InstanceLostError)):
-        env.send([0], [index])
-        with pytest.raises(InstanceLostError) as caught:
-            env.recv()
-        assert type(caught.value) is kind
+    pool, action = env._exchange.pool, Rows.of(0)
+    pool.step([0], action)
+    eventually(lambda: not server.status().load.used)
+    faults = pool.wait(1) if is_told_first else []
+    pool.step([1], action)
+    faults += pool.wait(2 - len(faults))
+    assert {fault.slot: type(fault.error) for fault in faults} == {0: SimulatorCrashError, 1: InstanceLostError}
+
+
+def test_answers_that_waited_for_the_caller_are_not_late(serve, closing):
+    server = serve("tests.sims:Puppet", "--per-process=4", "--init=step_s=0.01")
+    env = closing(RemoteSimVectorEnv(server.address, num_envs=4, step_timeout_s=1))
+    env.reset()
+    env.send([0] * 4)
+    eventually(lambda: server.status().steps == 4)
+    assert env.recv(4)[1][:, 1].tolist() == [1 / 30] * 4
+
+
+def test_a_worker_that_froze_between_steps_counts_as_hung(puppet_server, closing):
+    env = closing(RemoteSimEnv(puppet_server.address, hang_timeout_s=1, max_call_s=60))
+    os.kill(env.reset()[1]["pid"], signal.SIGSTOP)
+    with pytest.raises(SimulatorTimeoutError, match="hung"):
+        env.step(0)
+
+
+def test_a_slow_close_right_after_a_step_is_not_cut_short(serve, closing, tmp_path):
+    server = serve("tests.sims:Puppet")
+    for attempt in range(5):
+        marker = tmp_path / str(attempt)
+        env = closing(RemoteSimEnv(server.address))
+        psutil.Process(env.reset()[1]["pid"]).nice(19)  # It then often stops as soon as it has answered.
+        env.call("set_wrapper_attr", "on_close", "sleep:0.8")
+        env.call("set_wrapper_attr", "marker", str(marker))
+        env.step(0)
+        env.close()
+        assert eventually(marker.exists, 10)
+
+
+def test_a_forked_child_cannot_step_its_parents_simulator(puppet_server, closing):
+    env = closing(RemoteSimEnv(puppet_server.address))
+    env.reset()
+
+    def in_child():
+        with pytest.raises(ConfigError, match="another process"):
+            env.step(0)
+        env.close()
+
+    child = multiprocessing.get_context("fork").Process(target=in_child)
+    child.start()
+    child.join()
+    assert (child.exitcode, env.step(0)[0][1]) == (0, 1 / 30)
 
 
 def test_a_lane_grants_no_instance(serve, closing):

@@ -142,7 +142,7 @@ class Scheduler:
             # Packed instances answer all at once. In halves, they simulate while the policy runs.
             most: float = max((pool.held + 1) // 2, 1)
         else:
-            pace.fit(pool.held_near, pool.quickest_step_s)
+            pace.fit(pool.held if pool.is_all_near else 0, pool.quickest_step_s)
             if delay_s := pace.delay_s(time.monotonic()):
                 time.sleep(delay_s)
                 self.counts["wait_s"] += delay_s  # type: ignore[assignment]

@@ -63,7 +63,7 @@ class Description(_message.Message):
     def __init__(self, protocol_version: _Optional[int] = ..., name: _Optional[str] = ..., spaces: _Optional[_Union[Spaces, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., takes_any_form: bool = ..., metadata: _Optional[_Union[Value, _Mapping]] = ..., render_mode: _Optional[str] = ..., max_episode_steps: _Optional[int] = ..., recycle_after: _Optional[int] = ..., process_memory_bytes: _Optional[int] = ..., per_process: _Optional[int] = ...) -> None: ...
 
 class Failure(_message.Message):
-    __slots__ = ["cause", "instance", "message"]
+    __slots__ = ["cause", "in_lane_step", "instance", "message"]
     class Cause(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = []
     CANNOT_START: Failure.Cause
@@ -72,13 +72,15 @@ class Failure(_message.Message):
     FULL: Failure.Cause
     INSTANCE_FIELD_NUMBER: _ClassVar[int]
     INVALID: Failure.Cause
+    IN_LANE_STEP_FIELD_NUMBER: _ClassVar[int]
     LOST: Failure.Cause
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
     RAISED: Failure.Cause
     cause: Failure.Cause
+    in_lane_step: bool
     instance: int
     message: str
-    def __init__(self, instance: _Optional[int] = ..., cause: _Optional[_Union[Failure.Cause, str]] = ..., message: _Optional[str] = ...) -> None: ...
+    def __init__(self, instance: _Optional[int] = ..., cause: _Optional[_Union[Failure.Cause, str]] = ..., message: _Optional[str] = ..., in_lane_step: bool = ...) -> None: ...
 
 class Form(_message.Message):
     __slots__ = ["dtype", "items", "keys", "kind", "length", "shape"]
