@@ -13,11 +13,25 @@ from sim_protocol.errors import ConfigError
 from sim_protocol.limits import MAX_INSTANCES
 
 
-def unknown_key(key: Any, known: Iterable[str], where: str) -> ConfigError:
+def unknown_key(key: Any, known: Iterable[str], where: str, hint: str = "") -> ConfigError:
     names = sorted(known)
-    nearest = difflib.get_close_matches(str(key), names, n=1, cutoff=0.5)
-    advice = f"did you mean {nearest[0]!r}?" if nearest else f"the keys are {', '.join(names)}"
-    return ConfigError(f"unknown key {key!r} in {where}; {advice}")
+    nearest = difflib.get_close_matches(str(key), names, n=1, cutoff=0.65)
+    advice = (
+        f"; did you mean {nearest[0]!r}?"
+        if nearest
+        else f"; the keys are {', '.join(names)}."
+        if 0 < len(names) < 40
+        else "."
+    )
+    return ConfigError(f"unknown key {key!r} in {where}{advice} {hint}".rstrip())
+
+
+def changed(saved: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """A saved env config with changes. Constructor arguments change one by one, unless `init` is None."""
+    config = {**saved, **changes}
+    if isinstance(changes.get("init"), Mapping):
+        config["init"] = {**(saved.get("init") or {}), **changes["init"]}
+    return config
 
 
 def number(value: Any) -> float:
@@ -133,7 +147,7 @@ class Settings:
         fields, values = {field.name: field.metadata for field in dataclasses.fields(cls)}, {}
         for key, value in {**(config or {}), **overrides}.items():
             if key not in fields:
-                raise unknown_key(key, fields, "the env config")
+                raise unknown_key(key, fields, "the env config", "The simulator's own arguments go in `init`.")
             try:
                 if value is not None:
                     values[key] = fields[key]["convert"](value)

@@ -17,8 +17,9 @@ from bridge.env import RemoteSimEnv
 from bridge.rllib.multi_agent_env import RemoteSimMultiAgentEnv
 from bridge.rllib.policy import Policy, load_policy
 from bridge.rllib.scheduler import DEFAULT_STEP_CAP
+from bridge.settings import changed
 from sim_cli.options import Count, takes_target
-from sim_protocol.errors import ConfigError
+from sim_protocol.errors import ConfigError, InstanceLostError, SimulatorError, SimulatorStartError
 from sim_protocol.spaces import of_actors
 
 # What the policy was trained on carries over. How its servers were reached does not.
@@ -46,8 +47,7 @@ def play(
     if video and not video.lower().endswith((".mp4", ".gif")):
         raise click.BadParameter("it must end in .mp4 or .gif", param_hint="--video")
     policy = load_policy(checkpoint, explore=explore)
-    config = {**{key: policy.env_config.get(key) for key in _KEPT_KEYS}, **env_config}
-    config["init"] = {**(policy.env_config.get("init") or {}), **env_config.get("init", {})}
+    config = changed({key: policy.env_config.get(key) for key in _KEPT_KEYS}, env_config)
     if video:
         config["render_mode"] = "rgb_array"
     with contextlib.ExitStack() as cleanup:
@@ -55,10 +55,19 @@ def play(
         writer = cleanup.enter_context(_open_video(video, env.metadata.get("render_fps", 30))) if video else None
         returns = []
         for episode in range(episodes):
-            total, steps = _run_episode(env, policy, seed + episode, max_steps, writer)
-            returns.append(total)
-            click.echo(f"episode {episode + 1}: return {total:.2f} in {steps} steps")
-    click.echo(f"mean return {statistics.fmean(returns):.2f}, deviation {statistics.pstdev(returns):.2f}")
+            try:
+                total, steps = _run_episode(env, policy, seed + episode, max_steps, writer)
+            except SimulatorStartError:
+                raise
+            except (InstanceLostError, SimulatorError) as error:
+                click.echo(f"episode {episode + 1}, with the seed {seed + episode}, is lost: {error}", err=True)
+            else:
+                returns.append(total)
+                click.echo(f"episode {episode + 1}: return {total:.2f} in {steps} steps")
+    if returns:
+        click.echo(f"mean return {statistics.fmean(returns):.2f}, deviation {statistics.pstdev(returns):.2f}")
+    if len(returns) < episodes:
+        raise click.ClickException(f"{episodes - len(returns)} of {episodes} episodes were lost, and are in no mean")
 
 
 def _open_video(path: str, fps: float) -> Any:

@@ -17,8 +17,8 @@ from tensorboardX import SummaryWriter
 ADVICE = {
     "learner": "use fewer epochs or larger minibatches, a GPU learner, or APPO, which learns while it samples",
     "policy": "add env runners and CPUs, or use a smaller model",
-    "simulators": "add instances: more servers or pods, a higher --capacity, or a larger train batch",
-    "network": "add instances to cover the round trip, or pack cheap simulators with --per-process",
+    "simulators": "add instances. The table of settings above says what caps them",
+    "network": "add instances, or pack cheap ones: `serve --per-process=16`, or `local://...?per_process=16`",
 }
 
 
@@ -27,6 +27,9 @@ class Stop(NamedTuple):
     steps: int | None
     iterations: int | None
     seconds: float | None
+
+    def is_behind(self, steps: int, iteration: int) -> bool:
+        return steps >= (self.steps or math.inf) or iteration >= (self.iterations or math.inf)
 
 
 def limiting_part(own: dict[str, float]) -> str:

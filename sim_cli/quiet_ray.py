@@ -1,5 +1,6 @@
 """Imported before Ray, which reads these as it loads."""
 
+import logging
 import os
 import warnings
 
@@ -10,3 +11,5 @@ if not os.environ.get("RAY_ADDRESS"):
 os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
 # RLlib builds example envs as it loads, and Gymnasium warns about them.
 warnings.filterwarnings("ignore", category=UserWarning, module="gymnasium")
+# Its default modules call its own deprecated code.
+logging.getLogger("ray._common.deprecation").setLevel(logging.ERROR)

@@ -11,7 +11,7 @@ from bridge.batch import Batch
 from bridge.finite import find_non_finite
 from bridge.journal import load_fault, recorded_actions
 from bridge.pool import Pool
-from bridge.settings import Settings
+from bridge.settings import Settings, changed
 from bridge.slots import Fault
 from sim_cli.options import takes_target
 from sim_protocol.errors import InvalidValueError
@@ -24,7 +24,7 @@ from sim_protocol.rows import Rows
 def replay(fault_file: str, env_config: dict[str, Any]) -> None:
     """Give TARGET the seed, options and actions in FAULT_FILE. Exits with 1 if the fault comes again."""
     record = load_fault(fault_file)
-    settings = Settings.parse(env_config, init={**(record["init"] or {}), **env_config.get("init", {})})
+    settings = Settings.parse(changed({"init": record["init"]}, env_config))
     click.echo(f"seed {record['seed']}, options {record['options']}")
     with contextlib.closing(Pool(settings, 1)) as pool:
         pool.reset(0, record["seed"], record["options"])

@@ -94,7 +94,7 @@ def _table(servers: list[dict[str, Any]]) -> str:
         )
         for fault in server["recent_faults"][-3:]:
             lines = fault["message"].strip().splitlines() or [""]
-            gist = lines[-1] if lines[0].startswith("Traceback") else lines[0]
+            gist = lines[-1] if lines[0].startswith("Traceback") else lines[0].partition(". Its last output")[0]
             when = time.strftime("%H:%M:%S", time.localtime(fault["time"]))
             notes.append(f"{when} {server['address']} {fault['instance']} {fault['cause']}: {gist}")
     widths = [max(map(len, column)) for column in zip(*rows)]

@@ -110,6 +110,11 @@ def _train(algorithm: Any, run: Path, stop: Stop, save_every_s: float) -> None:
         with contextlib.suppress(FileNotFoundError):
             plot_curve(run)
 
+    steps = algorithm.metrics.peek(("env_runners", "num_env_steps_sampled_lifetime"), default=0)
+    if stop.is_behind(steps, algorithm.iteration):
+        return click.echo(
+            f"nothing to do: the run is already at iteration {algorithm.iteration}, and {steps:,.0f} steps"
+        )
     try:
         with Monitor(run, stop) as monitor:
             while not monitor.report(algorithm.train()):

@@ -35,6 +35,8 @@ def build(name: str, init: dict[str, Any], render_mode: str | None) -> tuple[Any
         env = gymnasium.make(name.rpartition(":")[2], **{"disable_env_checker": True, **arguments})
     elif _takes_config(factory, arguments):
         env = factory(_Config(arguments))
+    elif render_mode and not _takes_render_mode(factory):
+        raise ConfigError(f"to be rendered, as for a video, {name} must take `render_mode` and define render()")
     else:
         env = factory(**arguments)
     if not (hasattr(env, "reset") and hasattr(env, "step")):
@@ -44,6 +46,10 @@ def build(name: str, init: dict[str, Any], render_mode: str | None) -> tuple[Any
 
 def _find_factory(name: str) -> Any:
     module_name, colon, attribute = name.rpartition(":")
+    if "://" in name:
+        raise ConfigError(f"{name} is a target, for clients. A server takes just {name.partition('://')[2]}")
+    if not colon and name.endswith(".py"):
+        raise ConfigError(f"name the class or function in that file too, as in {name}:MySimulator")
     if not colon:
         return None
     # People type the file's name as readily as the module's.
@@ -57,6 +63,14 @@ def _find_factory(name: str) -> Any:
     for word in attribute.split("."):
         found = getattr(found, word)
     return found
+
+
+def _takes_render_mode(factory: Any) -> bool:
+    try:
+        inspect.signature(factory).bind_partial(render_mode=None)
+    except (TypeError, ValueError) as error:
+        return isinstance(error, ValueError)  # A compiled class has no signature to tell from.
+    return True
 
 
 def _takes_config(factory: Any, arguments: dict[str, Any]) -> bool:

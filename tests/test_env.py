@@ -79,7 +79,8 @@ def test_loose_results_arrive_as_they_were_given(puppet_server, closing):
 
 
 @pytest.mark.usefixtures("each_route")
-def test_a_messy_simulator_runs_and_is_reported_once(closing, caplog):
+def test_a_messy_simulator_runs_and_is_reported_once(closing, caplog, monkeypatch):
+    monkeypatch.setattr("bridge.replies._noticed", set())
     env = closing(RemoteSimEnv("local://tests.sims:Messy"))
     first, _ = env.reset(seed=1)
     second, *_, info = env.step(["a", 2])
@@ -145,6 +146,11 @@ def test_an_exception_carries_its_traceback_and_the_address(puppet_server, closi
 def test_a_local_simulator_that_cannot_be_imported():
     with pytest.raises(SimulatorStartError, match="No module named 'nowhere'"):
         RemoteSimEnv("local://nowhere:Sim")
+
+
+def test_a_simulator_that_cannot_render_is_told_what_it_lacks():
+    with pytest.raises(SimulatorStartError, match="must take `render_mode` and define render"):
+        RemoteSimEnv("local://tests.sims:Messy", render_mode="rgb_array")
 
 
 def test_an_instance_is_taken_only_at_the_first_reset(closing):

@@ -45,6 +45,8 @@ def test_ways_to_name_a_simulator(name, serve, closing):
         (["CartPol-v1"], "Did you mean: `CartPole`"),
         (["tests.sims:Puppet", '--init={"on_start": "raise"}'], "in misbehave"),
         (["tests.sims:Puppet", "--init=on_start=segfault"], "SIGSEGV"),
+        (["local://CartPole-v1"], "takes just CartPole-v1"),
+        (["tests/sims.py"], "as in tests/sims.py:MySimulator"),
         (["os:getpid"], "has no reset"),
     ],
 )

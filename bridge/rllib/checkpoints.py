@@ -11,6 +11,7 @@ from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 
 from bridge.rllib.configure import autoconfigure
 from bridge.rllib.plan import stored_description
+from bridge.settings import changed
 from sim_protocol.errors import ConfigError
 from sim_protocol.spaces import Spaces
 
@@ -47,7 +48,7 @@ def restore(checkpoint: Any, target: Any = None, *, probe: bool = True, **env_co
     """Goes on with a run, sized anew for its target or for another. Other arguments change its env config."""
     folder = find_checkpoint(checkpoint)
     saved = load_config(folder)
-    saved.env_config = {**saved.env_config, **env_config, **({"target": target} if target else {})}
+    saved.env_config = changed(saved.env_config, {**env_config, **({"target": target} if target else {})})
     config = autoconfigure(saved, probe=probe)
     trained, found = spaces_of(saved), spaces_of(config)
     if trained.pack() != found.pack():

@@ -6,6 +6,9 @@ import dataclasses
 from typing import Any
 
 import gymnasium
+from gymnasium.spaces import Box, Discrete
+from ray.rllib.algorithms.dqn import DQNConfig
+from ray.rllib.algorithms.sac import SACConfig
 from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.env.env_context import EnvContext
 from ray.rllib.env.multi_agent_episode import MultiAgentEpisode
@@ -17,6 +20,7 @@ from bridge.rllib.live import check_module_id
 from bridge.rllib.multi_agent_env import RemoteSimMultiAgentEnv
 from bridge.settings import Settings
 from sim_protocol.errors import ConfigError
+from sim_protocol.spaces import Spaces
 
 _ENV_CLASSES = (RemoteSimEnv, RemoteSimMultiAgentEnv)
 _SIZED_FROM = ("env_config", "num_env_runners", "num_envs_per_env_runner", "rollout_fragment_length")
@@ -41,9 +45,12 @@ def env_config_of(config: Any) -> dict[str, Any]:
     creator = config.env
     if isinstance(creator, str) and _global_registry.contains(ENV_CREATOR, creator):
         creator = _global_registry.get(ENV_CREATOR, creator)
-    if not callable(creator):
+    is_simulator = isinstance(creator, type) and not issubclass(creator, (OneInstance, gymnasium.Wrapper))
+    if is_simulator or not callable(creator):
+        name = f"{creator.__module__}:{creator.__name__}" if is_simulator else creator or "..."
         raise ConfigError(
-            f"the env is {config.env!r}; use `config.environment(RemoteSimEnv, env_config={{'target': ...}})`"
+            f"the env is {config.env!r}, which is not remote. "
+            f"Use `config.environment(RemoteSimEnv, env_config={{'target': 'local://{name}'}})`"
         )
     env = creator(EnvContext(config.env_config, worker_index=0))
     env.close()
@@ -76,6 +83,17 @@ def check_modules(config: Any) -> None:
                 f"the module {module_id!r} ({own.module_class.__name__}) cannot be trained by this algorithm: it must "
                 f"inherit {' and '.join(api.__name__ for api in missing)}, and define {', '.join(methods)}"
             )
+
+
+def check_action_space(config: Any, real: Spaces) -> None:
+    """For RLlib's default modules, which fail on these with an error about a deprecation."""
+    if not isinstance(config, (DQNConfig, SACConfig)):
+        return
+    name, kinds = ("SAC", (Box, Discrete)) if isinstance(config, SACConfig) else ("DQN", (Discrete,))
+    for space in real.action.values() if real.multi_agent else [real.action]:
+        if not isinstance(space, kinds):
+            wanted = " or ".join(kind.__name__ for kind in kinds)
+            raise ConfigError(f"{name} needs {wanted} actions, but the simulator takes {space}; try PPO")
 
 
 def check_policy_mapping(config: Any, agents: Any) -> None:

@@ -20,6 +20,13 @@ _MAY_BE_OFF = ("timeout_s", "grad_clip", "minibatch_size", "_per_iteration")
 _SPELLINGS = {"lambda": "lambda_"}
 # These belong to RLlib's old API stack, and the new one ignores them without a word.
 _OLD_STACK = {"model": "model_config", "lr_schedule": "lr", "exploration_config": "explore"}
+_HINTS = {
+    **dict.fromkeys(("algo", "algorithm", "run"), "Choose the algorithm with --algo."),
+    "stop": "Stop conditions are the --stop-* options.",
+    "learning_rate": "RLlib calls it `lr`.",
+    "batch_size": "RLlib calls it `train_batch_size_per_learner`.",
+}
+_GENERAL_HINT = "The keys are the arguments of RLlib's config methods."
 
 
 def apply_settings(config: Any, settings: Any, source: str) -> None:
@@ -35,7 +42,8 @@ def apply_settings(config: Any, settings: Any, source: str) -> None:
         if name in _OLD_STACK:
             raise ConfigError(f"`{name}` in {source} has no effect in this RLlib; use `{_OLD_STACK[name]}`")
         if name not in section_of:
-            raise unknown_key(key, [*section_of, *SECTIONS], source)
+            known = [] if key in _HINTS else [*section_of, *SECTIONS]
+            raise unknown_key(key, known, source, _HINTS.get(key, _GENERAL_HINT))
         value = _checked(config, name, value, source)
         try:
             getattr(config, section_of[name])(**{name: value})

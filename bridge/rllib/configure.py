@@ -127,6 +127,7 @@ class _Configurer:
             spec is None or (spec.module_class in (None, default_class) and not spec.catalog_class)
             for spec in specs.values()
         ):
+            checks.check_action_space(config, real)
             pipeline = config.build_env_to_module_connector(env=View(real).stand_in(1))
             own = [piece for piece in pipeline.connectors if type(piece).__name__ != "AgentToModuleMapping"]
             # The last pieces before the mapping to modules are RLlib's own, and keep the space as it is.

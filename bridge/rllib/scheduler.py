@@ -242,7 +242,10 @@ class Scheduler:
             instances = len(link.slots) if link else 0
             run.retry_s = tolerance.episode_failed(server, instances, run.steps, is_penalised=run.is_penalised)
             if tolerance.all_are_broken(usable.address for usable in pool.fleet.usable()):
-                raise type(error)(f"on every server, many episodes in a row have failed. In the last, {error}")
+                advice = "" if run.is_penalised else "\nIf the policy's actions cause that, set `crash_penalty`."
+                raise type(error)(
+                    f"on every server, ten or more episodes in a row have failed. In the last, {error}{advice}"
+                )
         if link and not is_innocent:
             link.avoid()
         if run.latest and run.is_penalised:

@@ -24,7 +24,7 @@ _CHECKPOINT_PREFIX = "checkpoint-"
 @contextlib.contextmanager
 def ray_running() -> Iterator[None]:
     """Joins the cluster that RAY_ADDRESS names, or starts one that talks to nobody else."""
-    for name in ("ray.rllib", "ray.tune", "ray._common.deprecation"):
+    for name in ("ray.rllib", "ray.tune"):
         logging.getLogger(name).setLevel(logging.ERROR)
     if os.environ.get("RAY_ADDRESS"):
         ray.init(logging_level=logging.ERROR)

@@ -17,7 +17,12 @@ def split_address(text: str) -> tuple[str, int]:
             return parts.hostname, parts.port
     except ValueError:
         pass
-    raise ConfigError(f"{text!r} is not host:port. To start a simulator on this machine, write local://{text}")
+    text = text.strip()
+    if text.isdigit():
+        advice = f"For a server on this machine, write localhost:{text}"
+    else:
+        advice = f"For a server, add its port, as in {text}:50051. To start a simulator here, write local://{text}"
+    raise ConfigError(f"{text!r} is not host:port. {advice}")
 
 
 class StaticTarget(Target):

@@ -1,6 +1,7 @@
 import gymnasium as gym
 import pytest
 from ray import tune
+from ray.rllib.algorithms.dqn import DQNConfig
 from ray.rllib.core.rl_module.multi_rl_module import MultiRLModuleSpec
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from ray.rllib.core.rl_module.torch import TorchRLModule
@@ -15,6 +16,7 @@ from bridge import (
     autoconfigure,
 )
 from tests.rllib.common import base_config
+from tests.sims import Counter
 
 
 def test_a_waiting_simulator_gets_more_instances_and_the_table_says_why(counter, caplog):
@@ -92,6 +94,8 @@ def test_a_module_without_a_value_function_is_named(counter):
             ConfigError,
             "needed 2",
         ),
+        (lambda c: c.environment(Counter), ConfigError, "not remote.*local://tests.sims:Counter"),
+        (lambda c: base_config("local://Pendulum-v1", DQNConfig), ConfigError, "DQN needs Discrete actions"),
         (lambda c: c.offline_data(output="/tmp/recorded"), ConfigError, "config.output"),
         (
             lambda c: c.environment(lambda e: gym.wrappers.TimeLimit(RemoteSimEnv(e), 5)),

@@ -31,6 +31,7 @@ def test_no_step_is_lost_invented_or_counted_twice(recorder, packing, serve, run
     assert type(own._scheduler.recorder) is recorder
     assert [sum(map(len, chunks)) for chunks in samples] == sizes
     episodes = assert_replays([chunk for chunks in samples for chunk in chunks])
+    own.stop()  # Workers then report every step that took a lane.
     assert sum(sizes) <= server.status().steps <= sum(sizes) + 6
 
     for parts in episodes.values():

@@ -11,7 +11,7 @@ import pytest
 from benchmarks.proxy import Proxy
 from bridge import InvalidValueError, NoServerError, SimulatorCrashError, SimulatorError, SimulatorStartError
 from bridge.rllib.columns import ColumnRecorder
-from tests.helpers import cli, free_port
+from tests.helpers import cli, eventually, free_port
 from tests.rllib.common import assert_replays, base_config
 from tests.rllib.test_data import RECORDERS, using
 
@@ -47,7 +47,8 @@ def test_every_kind_of_worker_fault_costs_only_the_rest_of_its_episode(recorder,
 
 def test_a_fault_can_be_replayed(config, runner, puppet_server, tmp_path, caplog):
     options = {"fault": "raise", "at": 4, "on": 2}
-    collect(runner(config(puppet_server.address, reset_options=options, init={"length": 8})), 3)
+    own = runner(config(puppet_server.address, reset_options=options, init={"length": 8}))
+    eventually(lambda: collect(own, 1) and (tmp_path / "faults").exists())
     file = sorted((tmp_path / "faults").iterdir())[0]
     assert "remote-sim replay " in caplog.text
     again = cli("replay", file, puppet_server.address)
@@ -62,7 +63,7 @@ def test_a_crash_can_end_the_episode_with_a_penalty(recorder, config, runner, pu
     options = {"fault": "segfault", "at": 2, "on": 2}
     made = config(puppet_server.address, reset_options=options, crash_penalty=-50, init={"length": 5})
     own = runner(using(recorder, made))
-    episodes = own.sample(num_episodes=20)
+    episodes = own.sample(num_episodes=40, random_actions=True)
     crashed = [episode for episode in episodes if episode.get_actions(1) == 2]
     assert crashed and all((len(e), e.get_rewards(-1), e.is_terminated) == (2, -50, True) for e in crashed)
     assert_replays([episode for episode in episodes if episode not in crashed], length=5)
@@ -72,7 +73,7 @@ def test_a_crash_can_end_the_episode_with_a_penalty(recorder, config, runner, pu
 @pytest.mark.parametrize(
     ("fault", "error", "message"),
     [
-        ("raise", SimulatorError, "(?s)in a row.*in misbehave.*diverged"),
+        ("raise", SimulatorError, "(?s)in a row.*in misbehave.*diverged.*`crash_penalty`"),
         ("segfault", SimulatorCrashError, "(?s)in a row.*SIGSEGV"),
         ("nan", InvalidValueError, r"(?s)127\.0\.0\.1:\d+.*observation\[2\] is nan"),
     ],

@@ -43,7 +43,7 @@ def test_ctrl_c_saves_and_leaves_nothing_and_the_run_resumes(tmp_path):
     (tmp_path / "small.json").write_text(
         json.dumps({"training": {"train_batch_size_per_learner": 2e2, "num_epochs": 1}})
     )
-    command = [*CLI, "train", "local://tests.sims:Counter", "--config=small.json", "--out=run"]
+    command = [*CLI, "train", "local://tests.sims:Counter", "--config=small.json", "--out=run", "--init=length=7"]
     with subprocess.Popen(
         command, cwd=tmp_path, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, start_new_session=True
     ) as trainer:
@@ -63,9 +63,19 @@ def test_ctrl_c_saves_and_leaves_nothing_and_the_run_resumes(tmp_path):
         "local://tests.sims:Counter?per_process=2",
         "--resume=run",
         f"--stop-iterations={done + 1}",
+        "--init=jitter=true",
         cwd=tmp_path,
     )
     assert resumed.stdout.startswith(f"iteration {done + 1} "), resumed.stderr
+    assert load_policy(tmp_path / "run").env_config["init"] == {"length": 7, "jitter": True}
+    again = cli("train", "local://tests.sims:Counter", "--resume=run", "--stop-steps=200", cwd=tmp_path)
+    assert again.stdout.startswith(f"nothing to do: the run is already at iteration {done + 1}"), again.stderr
+
+    flaky = ("local://tests.sims:Flaky", "--init={faults: [raise, segfault], one_in: 2}")
+    played = cli("play", "run", *flaky, "--episodes=8", cwd=tmp_path)
+    lost, finished = played.stderr.count(", is lost: "), played.stdout.count(" in 7 steps")
+    assert (played.returncode, 0 < lost < 8, lost + finished) == (1, True, 8), played.stderr
+    assert "mean return" in played.stdout and "Deprecat" not in played.stderr
 
 
 def test_a_start_failure_shows_its_traceback_once(tmp_path):
@@ -104,6 +114,9 @@ def test_an_interrupted_save_keeps_the_last_checkpoint(tmp_path):
         ("lr: [", "is unreadable"),
         ("gamma:", "`gamma` in .* has no value"),
         ("", "holds no settings"),
+        ("learning_rate: 1", r"in \S*\. RLlib calls it `lr`"),
+        ("algo: SAC", "with --algo"),
+        ("zzz: 1", r"yaml\. The keys are the arguments"),
         ("- lr", "must hold `name: value` pairs"),
     ],
 )
