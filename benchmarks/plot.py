@@ -20,13 +20,18 @@ BARS = [
 ]
 
 if __name__ == "__main__":
-    ratios = [json.loads((RESULTS / f"{case}.json").read_text())[key] for case, key, _, _ in BARS]
-    labels, targets = [bar[2] for bar in BARS], [bar[3] for bar in BARS]
-    figure = Figure(figsize=(7.5, 4), layout="constrained")
+    results = [json.loads((RESULTS / f"{case}.json").read_text()) for case, *_ in BARS]
+    ratios = [figures[key] for figures, (_, key, _, _) in zip(results, BARS)]
+    figure = Figure(figsize=(7.5, 4.5), layout="constrained")
     axes = figure.subplots()
-    colours = ["tab:blue" if ratio >= target else "tab:orange" for ratio, target in zip(ratios, targets)]
-    axes.barh([f"{label}  {ratio:.2g}x" for label, ratio in zip(labels, ratios)], ratios, color=colours)
-    axes.scatter(targets, range(len(BARS)), marker="|", s=250, color="black", label="target")
+    axes.barh([f"{bar[2]}  {ratio:.2g}x" for bar, ratio in zip(BARS, ratios)], ratios, label="default settings")
+    on_stream = [
+        (ratio * figures["remote-sim, gRPC only"] / figures["remote-sim"], row)
+        for row, (figures, ratio) in enumerate(zip(results, ratios))
+        if "remote-sim, gRPC only" in figures
+    ]
+    axes.scatter(*zip(*on_stream), color="tab:orange", label="gRPC only")
+    axes.scatter([bar[3] for bar in BARS], range(len(BARS)), marker="|", s=250, color="black", label="target")
     axes.axvline(1, color="grey", linewidth=0.8)
     axes.set_xlabel("speed, as a multiple of the best rival's")
     axes.invert_yaxis()

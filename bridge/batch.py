@@ -90,8 +90,8 @@ class Batch:
         return concatenate(space, self.values(pieces), create_empty_array(space, self.size))
 
     def _numbers(self, pieces: Pieces, shape: Any, dtype: Any, path: str) -> Any:
-        if len(pieces) == 1 and (part := pieces[0][1]).dtype is not None and (part.dtype, part.shape) == (dtype, shape):
-            return pieces[0][0].column(part).copy()
+        if len(pieces) == 1 and _is_exactly(pieces[0][1], shape, dtype):
+            return pieces[0][0].column(pieces[0][1]).copy()
         batch = np.empty((self.size, *shape), dtype)
         for rows, part, where in pieces:
             column = rows.column(part) if part.dtype is not None else np.array(rows.values(part))
@@ -103,12 +103,14 @@ class Batch:
         return batch
 
 
+def _is_exactly(part: Part, shape: Any, dtype: Any) -> bool:
+    return part.dtype is not None and (part.shape, part.dtype) == (shape, dtype)
+
+
 def _copier(space: Any, part: Part) -> Callable[[Rows], Any] | None:
     """Where every leaf has exactly its space's form, stacking is a copy of each column."""
-    if isinstance(space, ARRAY_SPACES) and part.dtype is not None:
-        return (
-            (lambda rows: rows.column(part).copy()) if (part.dtype, part.shape) == (space.dtype, space.shape) else None
-        )
+    if isinstance(space, ARRAY_SPACES) and _is_exactly(part, space.shape, space.dtype):
+        return lambda rows: rows.column(part).copy()
     if isinstance(space, spaces.Dict):
         parts = part.by_key()
         copiers: list[Any] = [(key, _copier(member, parts[key])) for key, member in space.spaces.items()]

@@ -250,18 +250,12 @@ class Pool:
         if not usable or self.fleet.is_greeting(now):
             return
         self._update_share()
-        room = self._table.share - self._table.live
+        room, is_urgent = self._table.share - self._table.live, self.fleet.claim and self.fleet.claim.priority
         for slot, since in list(self._table.unplaced.items()):
             if now < slot.not_before:
                 continue
             link = placement.choose(usable, now) if room > 0 else None
-            if (
-                not link
-                and room > 0
-                and self.fleet.claim
-                and self.fleet.claim.priority
-                and now - since > _EVICT_AFTER_S
-            ):
+            if not link and room > 0 and is_urgent and now - since > _EVICT_AFTER_S:
                 link = random.SystemRandom().choice(usable)  # Asking a full server makes it evict.
             if not link:
                 return

@@ -61,7 +61,7 @@ class Replies:
         if seconds := results.seconds[:]:
             self._table.usage.busy_s += sum(seconds)
             self._table.usage.cpu_s += results.cpu_seconds
-            if not is_reset:
+            if not is_reset:  # It falls at once and rises slowly, so that a straggler counts for little.
                 self.quickest_step_s = max(0.0, min(seconds[0], 1.01 * self.quickest_step_s or math.inf))
             self._patience.saw(_RESET if is_reset else _STEP, max(seconds))
         layout, data, size, at = rows.layout, rows.data, rows.layout.size, 0
@@ -116,12 +116,8 @@ class Replies:
 
     def _take_failure(self, link: Link, failure: pb.Failure) -> None:
         kind = errors.ERROR_FOR_CAUSE.get(failure.cause, errors.InstanceLostError)
-        if (
-            failure.in_lane_step
-            and (slot := link.slots.get(failure.instance))
-            and slot.lane
-            and slot.state is _STEPPING
-        ):
+        failed = link.slots.get(failure.instance)
+        if failure.in_lane_step and failed and failed.lane and failed.state is _STEPPING:
             kind = errors.SimulatorCrashError
         verb = "cannot start" if kind is errors.SimulatorStartError else "failed"
         error = kind(f"the simulator on {link.address} {verb}:\n{failure.message}")
@@ -132,7 +128,7 @@ class Replies:
                     self._table.retire(slot)
                 slot.errand = None
                 self._table.events.append(Fault(slot.index, error))
-        elif slot := link.slots.get(failure.instance):
+        elif slot := failed:
             if failure.cause == pb.Failure.FULL:
                 slot.not_before = time.monotonic() + 0.5  # Until a heartbeat shows how full it is.
             else:

@@ -15,14 +15,10 @@ from sim_protocol.limits import MAX_INSTANCES
 
 def unknown_key(key: Any, known: Iterable[str], where: str, hint: str = "") -> ConfigError:
     names = sorted(known)
-    nearest = difflib.get_close_matches(str(key), names, n=1, cutoff=0.65)
-    advice = (
-        f"; did you mean {nearest[0]!r}?"
-        if nearest
-        else f"; the keys are {', '.join(names)}."
-        if 0 < len(names) < 40
-        else "."
-    )
+    if nearest := difflib.get_close_matches(str(key), names, n=1, cutoff=0.65):
+        advice = f"; did you mean {nearest[0]!r}?"
+    else:
+        advice = f"; the keys are {', '.join(names)}." if 0 < len(names) < 40 else "."
     return ConfigError(f"unknown key {key!r} in {where}{advice} {hint}".rstrip())
 
 

@@ -232,7 +232,7 @@ def test_a_checkpoint_moves_to_another_target_and_loads_without_any(serve, build
     assert plain.iteration == 1
 
     with pytest.raises(ConfigError, match="was trained on"):
-        restore(folder, "local://CartPole-v1", init={})
+        restore(folder, "local://CartPole-v1")
     cleanup.callback((moved := restore(folder, "local://tests.sims:Counter")).stop)
     assert moved.train()["env_runners"]["num_env_steps_sampled_lifetime"] >= 400
     chunks = kept(moved)
