@@ -72,9 +72,9 @@ def growth():
     }
 
 
-def where_a_step_goes():
+def where_a_step_goes(grpc_only=False):
     """CPU microseconds for each step of one Pendulum, from Linux's scheduler statistics."""
-    with remote_sim("pendulum") as server, RemoteSimEnv(server.address) as env:
+    with remote_sim("pendulum") as server, RemoteSimEnv(server.address, grpc_only=grpc_only) as env:
         step = stepper(env, env.action_space.sample())
         worker = psutil.Process(server.pid).children(recursive=True)[-1]
 
@@ -92,7 +92,12 @@ def where_a_step_goes():
     return {"wall": 1e6 / speed, **{name: cost for name, cost in parts.items() if cost > 1}}
 
 
-CASES = {"at-rest": at_rest, "growth": growth, "where-a-step-goes": where_a_step_goes}
+CASES = {
+    "at-rest": at_rest,
+    "growth": growth,
+    "where-a-step-goes": where_a_step_goes,
+    "where-a-step-goes-grpc-only": lambda: where_a_step_goes(grpc_only=True),
+}
 
 if __name__ == "__main__":
     run_cases(CASES)

@@ -8,8 +8,8 @@ from bridge import RemoteSimEnv, RemoteSimError
 from tests.helpers import Server
 
 
-def attempt(fault="", before_step=lambda server: None):
-    with Server("tests.sims:Puppet", "--init=step_s=0.001") as server, RemoteSimEnv(server.address) as env:
+def attempt(fault="", before_step=lambda server: None, **config):
+    with Server("tests.sims:Puppet", "--init=step_s=0.001") as server, RemoteSimEnv(server.address, **config) as env:
         env.reset(options={"fault": fault, "at": 3001})
         for _ in range(3000):
             env.step(0)
@@ -32,7 +32,8 @@ CASES = {
     "90 s of disk writes in a child": lambda: attempt("child-writes:90"),
     "a client silent for 10 minutes": lambda: attempt(before_step=lambda server: time.sleep(600)),
     "a step that sleeps for ever": lambda: attempt("sleep"),
-    "a frozen server": lambda: attempt(before_step=freeze),
+    "the same, through gRPC": lambda: attempt("sleep", grpc_only=True),
+    "a frozen server": lambda: attempt(before_step=freeze, grpc_only=True),
     "a segfault": lambda: attempt("segfault"),
 }
 
