@@ -24,21 +24,24 @@ from sim_cli.options import parse_yaml
 logging.getLogger("bridge.autoconfigure").setLevel(logging.WARNING)
 torch.set_num_threads(1)
 CARTPOLE = parse_yaml((ROOT / "examples/cartpole.yaml").read_text())
+# A short iteration's training return is one lucky episode with one env, and lags by an episode with several.
+EVALUATED = {
+    "evaluation_interval": 1, "evaluation_duration": 8, "evaluation_config": {"explore": False},
+    "min_sample_timesteps_per_iteration": 250, "metrics_num_episodes_for_smoothing": 8,
+}  # fmt: skip
 # The algorithm, its env, the return to reach, and settings that both sides get.
 LESSONS = {
     "ppo": ("PPO", "CartPole-v1", 300, CARTPOLE),
     "dqn": ("DQN", "CartPole-v1", 100, {
         "lr": 1e-3, "n_step": 3, "num_atoms": 1, "epsilon": [[0, 1.0], [3000, 0.05]], "target_network_update_freq": 200,
-        "model_config": {"fcnet_hiddens": [64], "head_fcnet_hiddens": [64]}, "min_sample_timesteps_per_iteration": 250,
+        "model_config": {"fcnet_hiddens": [64], "head_fcnet_hiddens": [64]}, **EVALUATED,
     }),
     # With a smaller model, either side takes from 1,500 to over 8,000 steps by luck, which would hide a difference.
     "sac": ("SAC", "Pendulum-v1", -400, {
         "actor_lr": 1e-3, "critic_lr": 1e-3, "alpha_lr": 1e-3, "initial_alpha": 0.5, "gamma": 0.98, "tau": 0.01,
         "train_batch_size_per_learner": 64, "num_steps_sampled_before_learning_starts": 500,
         "model_config": {"fcnet_hiddens": [256, 256], "fcnet_activation": "relu"},
-        # Training returns would lag by an episode of every instance, so the policy itself is evaluated.
-        "evaluation_interval": 1, "evaluation_duration": 8, "evaluation_config": {"explore": False},
-        "min_sample_timesteps_per_iteration": 250, "metrics_num_episodes_for_smoothing": 8,
+        **EVALUATED,
     }),
 }  # fmt: skip
 
@@ -67,8 +70,9 @@ def train_to(config, goal, most_steps=200_000):
                 return time.monotonic() - began, steps, family_memory_mb()
 
 
-def steps_to_learn(lesson, seeds=5):
+def steps_to_learn(lesson):
     algorithm, name, goal, settings = LESSONS[lesson]
+    seeds = 10 if algorithm == "DQN" else 5  # DQN varies most.
     steps = {"remote-sim": [], "stock": []}
     with ray_running():
         for seed in range(seeds):
