@@ -72,7 +72,7 @@ def train_to(config, goal, most_steps=200_000):
 
 def steps_to_learn(lesson):
     algorithm, name, goal, settings = LESSONS[lesson]
-    seeds = 10 if algorithm == "DQN" else 5  # DQN varies most.
+    seeds = 51 if algorithm == "DQN" else 5  # DQN's luck spans a factor of ten and more.
     steps = {"remote-sim": [], "stock": []}
     with ray_running():
         for seed in range(seeds):
