@@ -12,7 +12,6 @@ from typing import Any, Collection, Sequence
 import numpy as np
 import tree
 from gymnasium import spaces
-from gymnasium.vector.utils import batch_space
 from ray.rllib.connectors.common.flatten_observations import FlattenObservations
 from ray.rllib.connectors.module_to_env import GetActions
 from ray.rllib.core.columns import Columns
@@ -107,7 +106,7 @@ class ColumnRecorder(Recorder):
             return []
         (slots, observations), self._ready = self._ready, None
         if mode.random_actions:
-            for_env = batch_space(self._view.action_space, len(slots)).sample()
+            for_env = self._view.random_actions(len(slots))
             outputs = {Columns.ACTIONS: for_env}
         else:
             outputs, for_env = self._run_module(observations, mode.explore, timestep)

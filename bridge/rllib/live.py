@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any, Collection, Sequence
 
-from gymnasium.vector.utils import batch_space
 from ray.rllib.core.columns import Columns
 from ray.rllib.utils.metrics import (
     ENV_TO_MODULE_CONNECTOR,
@@ -150,7 +149,7 @@ class LiveRecorder(Recorder):
             )
 
     def _random_actions(self, episodes: list[Any]) -> Any:
-        return batch_space(self._view.action_space, len(episodes)).sample()
+        return self._view.random_actions(len(episodes))
 
     def _note_actions(self, slots: list[int], actions: Any, for_env: Any, outputs: Any) -> list[tuple[list[int], Rows]]:
         for row, (slot, action) in enumerate(zip(slots, unbatch(actions))):

@@ -28,6 +28,12 @@ class View:
     def to_simulator(self, actions: Any) -> Any:
         return _shift(self.real.action, actions, np.add) if self._shifts_actions else actions
 
+    def random_actions(self, count: int) -> Any:
+        batched = batch_space(self.action_space, count)
+        # It starts from a copy of the space's generator, and so would draw the same every time.
+        batched.seed(int(self.action_space.np_random.integers(2**31)))
+        return batched.sample()
+
     def stand_in(self, num_envs: int) -> Any:
         """What RLlib and its callbacks find in `runner.env`: the spaces, and nothing to step."""
         if not self.real.multi_agent:

@@ -202,6 +202,13 @@ def test_start_is_shifted_both_ways_and_nested_dicts_are_flattened(recorder, run
         assert chunk.get_observations()[1:, 2:].argmax(axis=1).tolist() == chunk.get_actions().tolist()
 
 
+@RECORDERS
+def test_random_actions_are_drawn_anew_for_each_step(recorder, counter, runner):
+    own = runner(using(recorder, base_config(counter)), envs=1)
+    chunks = own.sample(num_timesteps=100, random_actions=True)
+    assert {int(action) for chunk in chunks for action in chunk.get_actions()} == {0, 1, 2}
+
+
 def test_random_actions(counter, runner):
     own = runner(base_config(counter))
     assert_replays(own.sample(num_timesteps=50, random_actions=True))
