@@ -7,7 +7,7 @@ from typing import Any, Sequence
 from bridge.pool import Pool
 from bridge.settings import Settings
 from bridge.slots import Answer, Fault, Result
-from sim_protocol.errors import ConfigError, InstanceLostError, RemoteSimError, SimulatorError, SimulatorStartError
+from sim_protocol.errors import ConfigError, RemoteSimError, costs_only_the_episode
 from sim_protocol.rows import pack_value, unpack_value
 from sim_protocol.spaces import EVERYONE
 from sim_protocol.v1 import simulator_pb2 as pb
@@ -54,13 +54,7 @@ class Exchange:
 
     def truncation(self, fault: Fault, latest: Result | None) -> Result | None:
         """With `on_lost="truncate"`, the step that stands in for a lost one."""
-        is_loss = isinstance(fault.error, (InstanceLostError, SimulatorError))
-        if (
-            self.settings.on_lost != "truncate"
-            or not is_loss
-            or isinstance(fault.error, SimulatorStartError)
-            or not latest
-        ):
+        if self.settings.on_lost != "truncate" or not costs_only_the_episode(fault.error) or not latest:
             return None
         observation, info = latest.value()[0], {LOST_KEY: str(fault.error)}
         if self.pool.spaces.multi_agent:

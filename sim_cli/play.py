@@ -19,7 +19,7 @@ from bridge.rllib.policy import Policy, load_policy
 from bridge.rllib.scheduler import DEFAULT_STEP_CAP
 from bridge.settings import changed
 from sim_cli.options import Count, takes_target
-from sim_protocol.errors import ConfigError, InstanceLostError, SimulatorError, SimulatorStartError
+from sim_protocol.errors import ConfigError, RemoteSimError, costs_only_the_episode
 from sim_protocol.spaces import of_actors
 
 # What the policy was trained on carries over. How its servers were reached does not.
@@ -57,9 +57,9 @@ def play(
         for episode in range(episodes):
             try:
                 total, steps = _run_episode(env, policy, seed + episode, max_steps, writer)
-            except SimulatorStartError:
-                raise
-            except (InstanceLostError, SimulatorError) as error:
+            except RemoteSimError as error:
+                if not costs_only_the_episode(error):
+                    raise
                 click.echo(f"episode {episode + 1}, with the seed {seed + episode}, is lost: {error}", err=True)
             else:
                 returns.append(total)

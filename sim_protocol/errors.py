@@ -58,3 +58,7 @@ ERROR_FOR_CAUSE: dict[int, type[RemoteSimError]] = {
     Failure.FULL: CapacityError,
 }
 SURVIVED = (Failure.RAISED, Failure.INVALID)
+
+
+def costs_only_the_episode(error: Exception) -> bool:
+    return isinstance(error, (InstanceLostError, SimulatorError)) and not isinstance(error, SimulatorStartError)

@@ -47,10 +47,10 @@ class WorkerEnd:
     def __init__(self, connection: socket.socket, shared: mmap.mmap | None) -> None:
         connection.setblocking(True)
         connection.set_inheritable(False)
-        self._socket, self._shared = connection, shared
+        self._socket = connection
+        self._shared: Any = shared  # Never None where there are lanes.
         self._selector = selectors.DefaultSelector()
         self._selector.register(connection, selectors.EVENT_READ)
-        self._progress: Any = shared  # Where there are lanes, there is shared memory.
         self._answers_on: Lane | None = None
         self._report_at = 0.0
 
@@ -71,9 +71,9 @@ class WorkerEnd:
                         yield request, False
                 elif request := entry.data.receive():
                     self._answers_on = entry.data
-                    _BEGAN.pack_into(self._progress, 0, time.monotonic())
+                    _BEGAN.pack_into(self._shared, 0, time.monotonic())
                     yield request, True
-                    _BEGAN.pack_into(self._progress, 0, 0.0)
+                    _BEGAN.pack_into(self._shared, 0, 0.0)
                     self._answers_on = None
                 else:
                     self._selector.unregister(entry.fileobj)
@@ -86,7 +86,7 @@ class WorkerEnd:
         if self._answers_on is None:
             return False
         now = time.monotonic()
-        _BEGAN.pack_into(self._progress, 0, now)
+        _BEGAN.pack_into(self._shared, 0, now)
         self._report_at = self._report_at or now + _REPORT_S
         return sum(map(len, chunks)) <= MAX_LANE_MESSAGE_BYTES and self._answers_on.send(b"".join(chunks))
 

@@ -204,7 +204,10 @@ class Instances:
         if self._starting:
             self._starting.difference_update(receipt.answered)
         for instance, is_running in receipt.in_episode.items():
-            (self._in_episode.add if is_running and instance in worker.members else self._in_episode.discard)(instance)
+            if is_running and instance in worker.members:
+                self._in_episode.add(instance)
+            else:
+                self._in_episode.discard(instance)
         self._stats.add_steps(receipt.step_seconds)
         for _, cause, message in receipt.faults:
             self._stats.add_fault(process.name, cause, message)

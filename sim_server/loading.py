@@ -68,8 +68,10 @@ def _find_factory(name: str) -> Any:
 def _takes_render_mode(factory: Any) -> bool:
     try:
         inspect.signature(factory).bind_partial(render_mode=None)
-    except (TypeError, ValueError) as error:
-        return isinstance(error, ValueError)  # A compiled class has no signature to tell from.
+    except TypeError:
+        return False
+    except ValueError:  # A compiled class has no signature to tell from.
+        return True
     return True
 
 
