@@ -70,10 +70,10 @@ class Fleet:
             if link.silent_s > self._settings.heartbeat_timeout_s:
                 self.inbox.put(link, NoServerError(f"{address}: no heartbeat for {link.silent_s:.0f} s"))
             elif not link.is_listed and not link.slots:
-                self.links.pop(address).close()
+                self._unlink(link)
 
     def drop(self, link: Link, problem: Exception, retry_s: float = _RETRY_S) -> None:
-        self.links.pop(link.address).close()
+        self._unlink(link)
         self.problems[link.address] = problem
         self._retry_at[link.address] = time.monotonic() + retry_s
 
@@ -167,9 +167,16 @@ class Fleet:
                     raise error_from_rpc(error, link.address) from None
         raise NoServerError(f"{link.address}: its heartbeats stopped")
 
+    def _unlink(self, link: Link) -> None:
+        link.close()  # First, so that Ctrl-C cannot leave an open stream that nobody knows of.
+        del self.links[link.address]
+
     def disconnect(self) -> None:
-        while self.links:
-            self.links.popitem()[1].close()
+        """Keeps nothing that Ctrl-C may have left half changed."""
+        for link in list(self.links.values()):
+            self._unlink(link)
+        self.inbox.close()
+        self.inbox = Inbox()
 
     def close(self) -> None:
         self.disconnect()

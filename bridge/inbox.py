@@ -33,14 +33,14 @@ class Inbox:
                 self._bell_button.send(b"!")
 
     def watch(self, link: Any, key: str, lane: Lane) -> None:
-        self._lanes.add(lane)
         self._selector.register(lane.socket, selectors.EVENT_READ, (link, key, lane))
+        self._lanes.add(lane)
 
     def drop(self, lane: Lane) -> None:
         if lane in self._lanes:
             self._lanes.remove(lane)
-            with lane.socket, contextlib.suppress(KeyError):  # Ctrl-C may have cut `watch` short.
-                self._selector.unregister(lane.socket)
+            self._selector.unregister(lane.socket)
+            lane.socket.close()
 
     def take(self, timeout_s: float) -> Iterator[News]:
         """Waits for something to come, then gives all that has."""

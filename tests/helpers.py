@@ -57,6 +57,31 @@ class Server:
         self._log.close()
 
 
+class Interrupter:
+    """Raises what Ctrl-C does, once on each line of those modules."""
+
+    def __init__(self, *modules):
+        self._files, self.lines = {module.__file__ for module in modules}, []
+
+    def _trace(self, frame, event, _):
+        line = frame.f_code.co_filename, frame.f_lineno
+        if event == "line" and line not in self.lines:
+            self.lines.append(line)
+            raise KeyboardInterrupt
+        return self._trace if line[0] in self._files else None
+
+    def cuts_short(self, call):
+        """False once the call reaches no new line."""
+        sys.settrace(self._trace)
+        try:
+            call()
+        except KeyboardInterrupt:
+            return True
+        finally:
+            sys.settrace(None)
+        return False
+
+
 def channel(address, *options):
     return grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0), *options])
 

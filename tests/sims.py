@@ -59,6 +59,9 @@ def misbehave(how):
         ctypes.string_at(0)
     if kind == "kill":
         os.kill(os.getpid(), signal.SIGKILL)
+    if kind == "interrupt":  # The amount is a process id.
+        os.kill(int(amount), signal.SIGINT)
+        time.sleep(1)
     if kind == "exit":
         sys.exit(7)
     if kind == "sleep":

@@ -4,14 +4,12 @@ import os
 import signal
 import subprocess
 import sys
-import threading
 import time
 
 import pytest
 
 from benchmarks.proxy import Proxy
 from bridge import (
-    ConfigError,
     InstanceLostError,
     NoServerError,
     RemoteSimEnv,
@@ -183,20 +181,6 @@ def test_a_silent_client_keeps_its_instance(puppet_server, closing):
     env.reset()
     time.sleep(4)
     assert env.step(0)[0][1] == 1 / 30
-
-
-@pytest.mark.usefixtures("each_route")
-def test_a_reply_that_comes_after_ctrl_c_is_never_used(puppet_server, closing):
-    env = closing(RemoteSimEnv(puppet_server.address))
-    env.reset(options={"fault": "sleep:1"})
-    threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
-    with pytest.raises(KeyboardInterrupt):
-        env.step(2)
-    with pytest.raises(ConfigError, match="interrupted"):
-        env.step(0)
-    assert_recovers(env)
-    time.sleep(1)
-    assert env.step(0)[0][1] == 2 / 30
 
 
 def test_a_step_that_timed_out_is_never_sent_again(serve, closing):
