@@ -155,7 +155,13 @@ class _Runner:
         self, *, num_timesteps: Any = None, num_episodes: Any = None, force_reset: bool = False, **kwargs: Any
     ) -> Any:
         self._is_round, self._force_reset = num_timesteps is None and num_episodes is None, force_reset
-        return super().sample(num_timesteps=num_timesteps, num_episodes=num_episodes, **kwargs)  # type: ignore[misc]
+        try:
+            return super().sample(num_timesteps=num_timesteps, num_episodes=num_episodes, **kwargs)  # type: ignore[misc]
+        except BaseException as error:
+            self._situation = ("interrupted",)  # Steps may be half handed over, so no episode goes on.
+            if self._pool and not isinstance(error, Exception):  # Ctrl-C may have left a reply half read.
+                self._pool.start_over()
+            raise
 
     def _sample(
         self: Any,
@@ -179,11 +185,6 @@ class _Runner:
             scheduler.collect(quota, mode, timestep, began + self._time_allowed(), episodes=episodes, whole=whole)
         except Exception:
             quota.call_off()
-            self._situation = ("interrupted",)
-            raise
-        except BaseException:  # Ctrl-C may have left a reply half read.
-            self._pool.start_over()
-            self._situation = ("interrupted",)
             raise
         chunks = scheduler.recorder.cut(finished_only=whole)
         if episodes < math.inf:

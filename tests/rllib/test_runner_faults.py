@@ -10,8 +10,9 @@ import pytest
 
 from benchmarks.proxy import Proxy
 from bridge import InvalidValueError, NoServerError, SimulatorCrashError, SimulatorError, SimulatorStartError
+from bridge.rllib import columns, ledger
 from bridge.rllib.columns import ColumnRecorder
-from tests.helpers import cli, eventually, free_port
+from tests.helpers import Interrupter, cli, eventually, free_port
 from tests.rllib.common import assert_replays, base_config
 from tests.rllib.test_data import RECORDERS, using
 
@@ -43,6 +44,15 @@ def test_every_kind_of_worker_fault_costs_only_the_rest_of_its_episode(recorder,
     assert metrics["num_episodes"].peek() == len(finished)
     assert metrics["episode_len_min"].peek() >= 3
     assert len(caplog.records) < 12
+
+
+def test_sampling_goes_on_after_ctrl_c_on_any_line_of_the_bookkeeping(config, runner, counter):
+    own, interrupter = runner(config(counter, init={"length": 7}), envs=1), Interrupter(columns, ledger)
+    chunks = collect(own, 1, 10)
+    while interrupter.cuts_short(lambda: chunks.extend(collect(own, 1, 10))):
+        chunks.extend(collect(own, 1, 10))
+    assert len(interrupter.lines) > 80
+    assert_replays(chunks, length=7)
 
 
 def test_a_fault_can_be_replayed(config, runner, puppet_server, tmp_path, caplog):
