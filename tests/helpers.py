@@ -1,5 +1,6 @@
 import contextlib
 import os
+import secrets
 import shutil
 import socket
 import subprocess
@@ -106,8 +107,11 @@ def is_gone(pid):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """Below the range that the system hands out, so that no other test is given it meanwhile."""
+    while True:
+        port = 20_000 + secrets.randbelow(12_000)
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 def require(is_there, what):

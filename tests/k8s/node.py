@@ -4,6 +4,7 @@ import base64
 import contextlib
 import json
 import os
+import signal
 import threading
 import time
 
@@ -113,7 +114,8 @@ class Node:
             status.update(podIP=address, podIPs=[{"ip": address}])
         else:
             ended = container.attrs["State"]
-            reason = "OOMKilled" if ended["OOMKilled"] else "Error"
+            # Nothing else kills a pod that is not deleted, and the engine's own flag comes by a separate event.
+            reason = "OOMKilled" if ended["ExitCode"] == 128 + signal.SIGKILL else "Error"
             own["state"] = {"waiting": {"reason": "CrashLoopBackOff"}}
             own["lastState"] = {"terminated": {"reason": reason, "exitCode": ended["ExitCode"]}}
         conditions = [{"type": "Ready", "status": str(is_ready)}]

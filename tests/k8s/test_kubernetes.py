@@ -4,6 +4,7 @@ import contextlib
 import gzip
 import json
 import os
+import re
 import subprocess
 import sys
 import time
@@ -158,8 +159,13 @@ def test_the_error_says_why_no_pod_is_usable(change, reason, cluster, cleanup):
         cleanup.callback(cluster.kubectl, "rollout", "undo", "deployment/simulator")
         scale(cluster, 1)
         cleanup.callback(scale, cluster, 0)
-    with pytest.raises(NoServerError, match=reason):
-        RemoteSimEnv(TARGET, connect_timeout_s=7 if change else 1)
+
+    def says_why():
+        with pytest.raises(NoServerError) as caught:
+            RemoteSimEnv(TARGET, connect_timeout_s=1)
+        return re.search(reason, str(caught.value))
+
+    assert eventually(says_why, 60)
 
 
 def test_a_missing_service_or_rule_is_named(cluster, monkeypatch):

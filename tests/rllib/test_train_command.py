@@ -49,10 +49,11 @@ def test_ctrl_c_saves_and_leaves_nothing_and_the_run_resumes(tmp_path):
     ) as trainer:
         assert any(line.startswith("iteration 2") for line in trainer.stdout)
         family = [psutil.Process(trainer.pid), *psutil.Process(trainer.pid).children(recursive=True)]
-        listening = {c.laddr.ip for p in family for c in p.net_connections() if c.status == "LISTEN"}
+        pids = {process.pid for process in family}
+        listening = {c.laddr.ip for c in psutil.net_connections() if c.pid in pids and c.status == "LISTEN"}
         os.killpg(trainer.pid, signal.SIGINT)
         out, err = trainer.communicate(timeout=60)
-    assert listening <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
+    assert listening and listening <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
     assert (trainer.returncode, "checkpoint: " in out, "Traceback" in err) == (130, True, False), err
     assert eventually(lambda: all(is_gone(process.pid) for process in family))
 
