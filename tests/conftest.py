@@ -1,10 +1,14 @@
 import contextlib
+import os
 import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.helpers import Server
+
+# Ray lowers its workers' priority, and the tests beside them would then leave them almost no CPU.
+os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")

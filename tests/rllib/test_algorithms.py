@@ -66,7 +66,7 @@ def test_each_algorithm_trains_and_its_weights_reach_the_runners(kind, target, r
     config.callbacks(on_sample_end=keep_samples).reporting(min_sample_timesteps_per_iteration=100)
     if kind in (DQNConfig, SACConfig):
         config.training(num_steps_sampled_before_learning_starts=0, train_batch_size_per_learner=16)
-    algorithm, chunks, deadline = build(config, probe=False), [], time.monotonic() + 90
+    algorithm, chunks, deadline = build(config, probe=False), [], time.monotonic() + 300
     while not chunks or max(chunk.get_extra_model_outputs("weights_seq_no", -1) for chunk in chunks) < 3:
         assert time.monotonic() < deadline
         result = algorithm.train()

@@ -18,7 +18,6 @@ from tests import ROOT
 from tests.helpers import CLI, cli, eventually, is_gone
 
 
-@pytest.mark.timeout(1200)  # Ray runs its workers at a low priority, so other tests slow this one a lot.
 def test_cartpole_passes_400_and_plays(tmp_path):
     trained = cli(
         "train",
@@ -26,7 +25,7 @@ def test_cartpole_passes_400_and_plays(tmp_path):
         f"--config={ROOT}/examples/cartpole.yaml",
         "--stop-return=400",
         cwd=tmp_path,
-        timeout=1100,
+        timeout=500,
     )
     assert trained.returncode == 0, trained.stderr
     [run] = (tmp_path / "runs").iterdir()
