@@ -6,7 +6,7 @@ import contextlib
 import functools
 import itertools
 import traceback
-from typing import Any, Callable, NamedTuple
+from typing import Any, Callable, Iterator, NamedTuple
 
 import ray
 from ray.rllib.callbacks.callbacks import RLlibCallback
@@ -35,6 +35,8 @@ class RemoteSimCallback(RLlibCallback):
         ):
             if group is not None:
                 group.remote_sim = Dispatcher(group, config)
+        if algorithm.env_runner_group is not None:
+            algorithm.training_step = algorithm.env_runner_group.remote_sim.guard()(algorithm.training_step)
 
     def on_train_result(self, *, algorithm: Any, result: Any, **kwargs: Any) -> None:
         for section, config in (
@@ -56,11 +58,12 @@ class _Report(NamedTuple):
 
 
 class _Memory:
-    """Stands in for a local runner, whose checkpointed state otherwise holds these."""
+    """Stands in for a local runner, which otherwise holds these."""
 
     def __init__(self, config: Any) -> None:
         self.seeds = Seeds(config.seed, 0, config.num_env_runners + 1, is_evaluation=config.in_evaluation)
         self.reset_options = config.env_config.get("reset_options")
+        self.interruptions = 0
 
 
 class Dispatcher:
@@ -81,11 +84,23 @@ class Dispatcher:
         )
         group.stop = self._stop
 
+    @contextlib.contextmanager
+    def guard(self) -> Iterator[None]:
+        """A training step that is cut short may drop a sample, and a replay buffer refuses what follows it."""
+        try:
+            yield
+        except BaseException:
+            self.memory.interruptions += 1
+            self._delivered = 0
+            raise
+
     def _call(self, original: Callable[..., Any], func: Any, *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("return_obj_refs") or not (callable(func) or func in _SAMPLING_METHODS):
             return original(func, *args, **kwargs)
-        seeds, before = self.memory.seeds, self._delivered
-        briefing = Briefing(next(self._rounds), self._delivered, self._tally, seeds.floor, self.memory.reset_options)
+        memory, seeds, before = self.memory, self.memory.seeds, self._delivered
+        briefing = Briefing(
+            next(self._rounds), before, self._tally, seeds.floor, memory.reset_options, memory.interruptions
+        )
         if kwargs.get("timeout_seconds") in self._sample_timeouts:
             # Runners return before the timeout. On a loaded machine, what is only late must not be dropped.
             kwargs["timeout_seconds"] += _LATE_S

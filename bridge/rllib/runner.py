@@ -51,6 +51,7 @@ class Briefing(NamedTuple):
     tally: Any
     seed_floor: int
     reset_options: Any
+    interruptions: int
 
 
 class _Runner:
@@ -73,6 +74,7 @@ class _Runner:
         self._situation: tuple[Any, ...] = ()
         self.briefing: Briefing | None = None
         self.reset_options = self._settings.reset_options
+        self.interruptions = 0  # of the driver, which may then have dropped a sample
         self.steps_delivered, self.has_sampled = 0, False
         lane, lanes = kwargs.get("worker_index") or 0, (config.num_env_runners or 0) + 1
         self.seeds = Seeds(config.seed, lane, lanes, is_evaluation=config.in_evaluation)
@@ -149,6 +151,7 @@ class _Runner:
 
     def brief(self, briefing: Briefing) -> None:
         self.briefing, self.reset_options, self.steps_delivered = briefing, briefing.reset_options, 0
+        self.interruptions = briefing.interruptions
         self.seeds.continue_from(briefing.seed_floor, most_unreported_seeds(self.config))
 
     def sample(
@@ -202,10 +205,10 @@ class _Runner:
         return chunks
 
     def _restart_if_stale(self: Any, mode: Mode, whole: bool, by_episodes: bool) -> None:
-        """Episodes go on across calls, but never from one evaluation into the next."""
+        """Episodes go on across calls, but never into the next evaluation, or past a gap."""
         config = self.config
         resets_for_evaluation = config.in_evaluation and config.evaluation_force_reset_envs_before_iteration
-        situation = (mode, whole, by_episodes, self._weights_seq_no if by_episodes else None)
+        situation = (mode, whole, by_episodes, self._weights_seq_no if by_episodes else None, self.interruptions)
         is_new_evaluation = self._force_reset or (resets_for_evaluation and not self.worker_index)
         if self._situation and (is_new_evaluation or situation != self._situation):
             self._scheduler.restart()

@@ -1,6 +1,7 @@
 """Whole algorithms on a real Ray."""
 
 import time
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -184,6 +185,19 @@ def test_an_error_in_the_users_callback_is_raised_too(counter, build):
     algorithm = build(base_config(counter).callbacks(on_episode_step=lambda **_: 1 / 0))
     with pytest.raises(RemoteSimError, match="ZeroDivisionError"):
         algorithm.train()
+
+
+@pytest.mark.parametrize("runners", [0, 1])
+def test_training_goes_on_after_ctrl_c_dropped_a_sample(runners, counter, build):
+    config = base_config(counter, DQNConfig, init={"length": 10**6}).reporting(min_sample_timesteps_per_iteration=20)
+    algorithm = build(config.env_runners(num_env_runners=runners, num_envs_per_env_runner=1), probe=False)
+    algorithm.train()
+    buffer = algorithm.local_replay_buffer
+    with mock.patch.object(buffer, "add", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+        algorithm.train()
+    for _ in range(2):
+        algorithm.train()
+    assert len(assert_replays(buffer.episodes, length=10**6)) == 2
 
 
 def test_stop_returns_while_a_simulator_hangs(puppet_server, build):
