@@ -18,7 +18,7 @@ from benchmarks import workloads
 from benchmarks.harness import family_memory_mb, race, rate, remote_sim, run_cases
 from benchmarks.proxy import Proxy
 from bridge import RemoteSimEnv, autoconfigure
-from bridge.rllib.training import ray_running
+from bridge.rllib.runs.ray_session import ray_running
 
 logging.getLogger("bridge.autoconfigure").setLevel(logging.WARNING)
 torch.set_num_threads(1)  # As in a Ray actor.

@@ -18,7 +18,7 @@ import psutil
 import sim_cli.quiet_ray  # noqa: F401
 from benchmarks.proxy import Proxy
 from bridge import autoconfigure
-from bridge.rllib.training import default_config, ray_running
+from bridge.rllib.runs.ray_session import default_config, ray_running
 from tests.helpers import Server, eventually, free_port, is_gone
 
 IN_WORKERS = [

@@ -17,8 +17,8 @@ from ray.cluster_utils import Cluster
 from benchmarks import workloads
 from benchmarks.harness import ROOT, family_memory_mb, remote_sim, run_cases
 from bridge import autoconfigure
-from bridge.rllib.config_file import apply_settings
-from bridge.rllib.training import default_config, ray_running
+from bridge.rllib.runs.ray_session import default_config, ray_running
+from bridge.rllib.runs.settings_file import apply_settings
 from sim_cli.options import parse_yaml
 
 logging.getLogger("bridge.autoconfigure").setLevel(logging.WARNING)

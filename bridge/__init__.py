@@ -24,8 +24,8 @@ from sim_protocol.errors import (
 )
 
 if TYPE_CHECKING:
+    from bridge.rllib.autoconfig.configure import autoconfigure as autoconfigure
     from bridge.rllib.checkpoints import restore as restore
-    from bridge.rllib.configure import autoconfigure as autoconfigure
     from bridge.rllib.curriculum import set_reset_options as set_reset_options
     from bridge.rllib.multi_agent_env import RemoteSimMultiAgentEnv as RemoteSimMultiAgentEnv
     from bridge.rllib.policy import load_policy as load_policy
@@ -51,7 +51,7 @@ __all__ = [
 _RLLIB_MODULES = {
     "RemoteSimEnvRunner": "runner",
     "RemoteSimMultiAgentEnv": "multi_agent_env",
-    "autoconfigure": "configure",
+    "autoconfigure": "autoconfig.configure",
     "load_policy": "policy",
     "restore": "checkpoints",
     "set_reset_options": "curriculum",

@@ -16,7 +16,7 @@ import sim_cli.quiet_ray  # noqa: F401
 from bridge.env import RemoteSimEnv
 from bridge.rllib.multi_agent_env import RemoteSimMultiAgentEnv
 from bridge.rllib.policy import Policy, load_policy
-from bridge.rllib.scheduler import DEFAULT_STEP_CAP
+from bridge.rllib.sampling.loop import DEFAULT_STEP_CAP
 from bridge.settings import changed
 from sim_cli.options import Count, takes_target
 from sim_protocol.errors import ConfigError, RemoteSimError, costs_only_the_episode

@@ -15,10 +15,10 @@ import yaml
 import sim_cli.quiet_ray  # noqa: F401
 
 # isort: split
-from bridge.rllib import training
+from bridge.rllib.autoconfig.configure import autoconfigure
 from bridge.rllib.checkpoints import LATEST_FILE, find_checkpoint, restore
-from bridge.rllib.config_file import apply_settings
-from bridge.rllib.configure import autoconfigure
+from bridge.rllib.runs import ray_session as training
+from bridge.rllib.runs.settings_file import apply_settings
 from bridge.settings import Settings
 from sim_cli.options import Count, parse_json, parse_yaml, takes_target
 from sim_cli.progress import Monitor, Stop, plot_curve

@@ -55,9 +55,9 @@ def puppet_server():
 def ray_cluster():
     import ray
 
-    from bridge.rllib.training import ray_running
+    from bridge.rllib.runs.ray_session import ray_running
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("bridge.rllib.training.granted_cpus", lambda: 8)
+        patch.setattr("bridge.rllib.runs.ray_session.granted_cpus", lambda: 8)
         with ray_running():
             yield ray

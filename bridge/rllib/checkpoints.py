@@ -9,7 +9,7 @@ from typing import Any
 from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 
-from bridge.rllib.configure import autoconfigure
+from bridge.rllib.autoconfig.configure import autoconfigure
 from bridge.rllib.plan import stored_description
 from bridge.settings import changed
 from sim_protocol.errors import ConfigError

@@ -12,12 +12,12 @@ import ray
 from ray.rllib.callbacks.callbacks import RLlibCallback
 from ray.rllib.utils.metrics import ENV_RUNNER_RESULTS, EVALUATION_RESULTS
 
-from bridge.rllib.ledger import RESULTS_KEY
-from bridge.rllib.plan import Style, most_unreported_seeds, plan_of, steps_in_round, style_of
-from bridge.rllib.runner import Briefing
-from bridge.rllib.scaling import scale_back
-from bridge.rllib.seeds import Seeds
-from bridge.rllib.tally import start_tally
+from bridge.rllib.autoconfig.replicas import scale_back
+from bridge.rllib.plan import Style, max_seeds_per_call, plan_of, steps_in_round, style_of
+from bridge.rllib.runner import DriverState
+from bridge.rllib.sampling.metrics import RESULTS_KEY
+from bridge.rllib.sampling.quota import start_tally
+from bridge.rllib.sampling.seeds import Seeds
 from sim_protocol.errors import RemoteSimError
 
 _STOP_S = 10.0
@@ -34,7 +34,7 @@ class RemoteSimCallback(RLlibCallback):
             (algorithm.eval_env_runner_group, algorithm.evaluation_config),
         ):
             if group is not None:
-                group.remote_sim = Dispatcher(group, config)
+                group.remote_sim = RunnerGroupHooks(group, config)
         if algorithm.env_runner_group is not None:
             algorithm.training_step = algorithm.env_runner_group.remote_sim.guard()(algorithm.training_step)
 
@@ -66,7 +66,7 @@ class _Memory:
         self.interruptions = 0
 
 
-class Dispatcher:
+class RunnerGroupHooks:
     """Wraps the calls that one group makes to its runners. RLlib has no hook inside its sampling loops."""
 
     def __init__(self, group: Any, config: Any) -> None:
@@ -98,7 +98,7 @@ class Dispatcher:
         if kwargs.get("return_obj_refs") or not (callable(func) or func in _SAMPLING_METHODS):
             return original(func, *args, **kwargs)
         memory, seeds, before = self.memory, self.memory.seeds, self._delivered
-        briefing = Briefing(
+        briefing = DriverState(
             next(self._rounds), before, self._tally, seeds.floor, memory.reset_options, memory.interruptions
         )
         if kwargs.get("timeout_seconds") in self._sample_timeouts:
@@ -107,7 +107,7 @@ class Dispatcher:
         healthy = self._group.num_healthy_remote_workers()
         outcomes = original(functools.partial(_call_runner, func, briefing), *args, **kwargs)
         if self._group.num_healthy_remote_workers() < healthy:
-            seeds.skip_lost(most_unreported_seeds(self._config))
+            seeds.skip_lost(max_seeds_per_call(self._config))
         has_ids = kwargs.get("return_actor_ids")
         reports = [outcome[1] if has_ids else outcome for outcome in outcomes]
         for report in reports:
@@ -138,7 +138,7 @@ class Dispatcher:
                 scale_back(plan_of(self._config).get("scaling", ""))
 
 
-def _call_runner(func: Any, briefing: Briefing, runner: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _call_runner(func: Any, briefing: DriverState, runner: Any, /, *args: Any, **kwargs: Any) -> Any:
     call = getattr(runner, func) if isinstance(func, str) else functools.partial(func, runner)
     if not runner.worker_index:
         return call(*args, **kwargs)

@@ -40,7 +40,7 @@ def steps_in_round(config: Any) -> int:
     return int(config.get_rollout_fragment_length() * config.num_envs_per_env_runner * (config.num_env_runners or 1))
 
 
-def most_unreported_seeds(config: Any) -> int:
+def max_seeds_per_call(config: Any) -> int:
     """What a runner can draw in one call, and so take to its grave."""
     return steps_in_round(config) + 2 * int(config.num_envs_per_env_runner)
 

@@ -7,11 +7,11 @@ from typing import Any
 from ray.rllib import core
 
 from bridge.batch import Batch
+from bridge.rllib.autoconfig.probe import quiet_copy
 from bridge.rllib.checkpoints import find_checkpoint, load_config, spaces_of
-from bridge.rllib.live import LiveRecorder, MultiAgentRecorder
-from bridge.rllib.probe import quiet_copy
-from bridge.rllib.recorder import Mode
-from bridge.rllib.view import View
+from bridge.rllib.recording.base import Mode
+from bridge.rllib.recording.live import LiveRecorder, MultiAgentRecorder
+from bridge.rllib.recording.spaces import PolicySpaces
 from bridge.slots import Result
 from sim_protocol.conform import Conformance
 from sim_protocol.rows import Rows
@@ -26,7 +26,7 @@ class Policy:
         folder = find_checkpoint(checkpoint)
         config = quiet_copy(load_config(folder))
         self.spaces, self.env_config = spaces_of(config), dict(config.env_config)
-        self._view, self._conformance = View(self.spaces), Conformance(self.spaces)
+        self._view, self._conformance = PolicySpaces(self.spaces), Conformance(self.spaces)
         self._mode = Mode(explore=explore, random_actions=False)
         # A local runner that has remote ones beside it never connects.
         config.num_env_runners, config.create_env_on_local_worker = 1, True

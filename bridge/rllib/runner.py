@@ -16,24 +16,24 @@ from ray.rllib.env.multi_agent_env_runner import MultiAgentEnvRunner
 from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 
 from bridge.pool import Pool
-from bridge.rllib.columns import ColumnRecorder, only_flattens
-from bridge.rllib.ledger import RESULTS_KEY, Ledger
-from bridge.rllib.live import LiveRecorder, MultiAgentRecorder
 from bridge.rllib.plan import (
     FORMAT,
     Style,
-    most_unreported_seeds,
+    max_seeds_per_call,
     plan_of,
     steps_in_round,
     stored_description,
     style_of,
 )
-from bridge.rllib.recorder import LOST, SEED, Mode, Recorder
-from bridge.rllib.scheduler import Scheduler
-from bridge.rllib.seeds import Seeds
-from bridge.rllib.tally import Quota
-from bridge.rllib.tolerance import Tolerance
-from bridge.rllib.view import View
+from bridge.rllib.recording.base import LOST, SEED, Mode, Recorder
+from bridge.rllib.recording.columns import ColumnRecorder, only_flattens
+from bridge.rllib.recording.live import LiveRecorder, MultiAgentRecorder
+from bridge.rllib.recording.spaces import PolicySpaces
+from bridge.rllib.sampling.failures import FailurePolicy
+from bridge.rllib.sampling.loop import SamplingLoop
+from bridge.rllib.sampling.metrics import RESULTS_KEY, EpisodeMetrics
+from bridge.rllib.sampling.quota import Quota
+from bridge.rllib.sampling.seeds import Seeds
 from bridge.settings import Settings
 from sim_protocol.errors import ConfigError, RemoteSimError
 from sim_protocol.spaces import Spaces
@@ -43,7 +43,7 @@ _SHARE_OF_TIMEOUT = 0.8
 _EPISODE_CALLBACKS = ("on_episode_created", "on_episode_start", "on_episode_step", "on_episode_end")
 
 
-class Briefing(NamedTuple):
+class DriverState(NamedTuple):
     """What the driver tells a remote runner with each call. A restarted runner thus misses nothing."""
 
     round_number: int
@@ -68,11 +68,11 @@ class _Runner:
             raise ConfigError("this runner does not fit the config's agents; let `autoconfigure` choose it")
         self._settings = Settings.parse(config.env_config)
         self._pool: Pool | None = None
-        self._scheduler: Scheduler | None = None
-        self._ledger = Ledger(self)
+        self._loop: SamplingLoop | None = None
+        self._ledger = EpisodeMetrics(self)
         self._held: dict[int, Any] = {}  # finished, but after one that is not
         self._situation: tuple[Any, ...] = ()
-        self.briefing: Briefing | None = None
+        self.briefing: DriverState | None = None
         self.reset_options = self._settings.reset_options
         self.interruptions = 0  # of the driver, which may then have dropped a sample
         self.steps_delivered, self.has_sampled = 0, False
@@ -83,10 +83,10 @@ class _Runner:
     def make_env(self: Any) -> None:
         self.num_envs = self.config.num_envs_per_env_runner
         description = stored_description(self.config, self._settings) or self._connect().description
-        self._view = View(Spaces.unpack(description.spaces))
+        self._view = PolicySpaces(Spaces.unpack(description.spaces))
         if self._view.real.multi_agent != self.config.is_multi_agent:
             raise ConfigError("the simulator and the config disagree on being multi-agent; see `config.multi_agent`")
-        self.env = self._view.stand_in(self.num_envs)
+        self.env = self._view.spaces_only_env(self.num_envs)
         if self.worker_index or not self.config.num_env_runners:
             # Claims a share before the others take everything. RLlib would hide an error raised
             # here, so it is left to come again in `sample()`.
@@ -133,26 +133,26 @@ class _Runner:
         is_live = needs_episodes or self.module.is_stateful()
         return (LiveRecorder if is_live else ColumnRecorder)(self, self._view)
 
-    def _schedule(self) -> Scheduler:
-        if self._scheduler is None:
+    def _schedule(self) -> SamplingLoop:
+        if self._loop is None:
             config, pool = self.config, self._connect()
-            self._scheduler = Scheduler(
+            self._loop = SamplingLoop(
                 pool,
                 self.seeds,
                 self._make_recorder,
-                Tolerance(len(pool.slots), has_worked=self.num_env_steps_sampled_lifetime > 0),
+                FailurePolicy(len(pool.slots), has_worked=self.num_env_steps_sampled_lifetime > 0),
                 counts_agent_steps=config.is_multi_agent and config.count_steps_by == "agent_steps",
                 # A module of the user's own may take them, as an additive action mask does.
                 allows_infinity=config._rl_module_spec is not None,
             )
             self._measured_at = time.monotonic()
-        self._scheduler.options = self.reset_options
-        return self._scheduler
+        self._loop.options = self.reset_options
+        return self._loop
 
-    def brief(self, briefing: Briefing) -> None:
+    def brief(self, briefing: DriverState) -> None:
         self.briefing, self.reset_options, self.steps_delivered = briefing, briefing.reset_options, 0
         self.interruptions = briefing.interruptions
-        self.seeds.continue_from(briefing.seed_floor, most_unreported_seeds(self.config))
+        self.seeds.continue_from(briefing.seed_floor, max_seeds_per_call(self.config))
 
     def sample(
         self, *, num_timesteps: Any = None, num_episodes: Any = None, force_reset: bool = False, **kwargs: Any
@@ -211,7 +211,7 @@ class _Runner:
         situation = (mode, whole, by_episodes, self._weights_seq_no if by_episodes else None, self.interruptions)
         is_new_evaluation = self._force_reset or (resets_for_evaluation and not self.worker_index)
         if self._situation and (is_new_evaluation or situation != self._situation):
-            self._scheduler.restart()
+            self._loop.restart()
             self._ledger.forget()
             self._held.clear()
         self._situation = situation
@@ -242,16 +242,16 @@ class _Runner:
         """Taking the first to finish would favour short episodes."""
         self._held.update({chunk.custom_data[SEED]: chunk for chunk in chunks if LOST not in chunk.custom_data})
         ordered = []
-        for seed, duration in list(self._scheduler.durations.items())[:count]:
+        for seed, duration in list(self._loop.durations.items())[:count]:
             if duration is None:
                 break
             if seed in self._held:
                 ordered.append(self._held.pop(seed))
             else:
-                del self._scheduler.durations[seed]
+                del self._loop.durations[seed]
         return ordered
 
-    def _log_health(self: Any, scheduler: Scheduler, finished: int, began: float) -> None:
+    def _log_health(self: Any, scheduler: SamplingLoop, finished: int, began: float) -> None:
         usage, now = self._pool.take_usage(), time.monotonic()
         self._ledger.forget(scheduler.lost_seeds)
         sums = {

@@ -97,7 +97,7 @@ def test_a_slow_or_starved_runner_idles_no_other(counter, build):
                 known = runner._pool.description
                 runner._settings = Settings.parse(runner.config.env_config, **changes)
                 runner._pool = type(runner._pool)(runner._settings, 4, known, runner._pool.fleet.claim)
-                runner._scheduler, runner._situation = None, ()
+                runner._loop, runner._situation = None, ()
 
         on_runners(algorithm, change)
 

@@ -9,8 +9,8 @@ from ray.rllib.connectors.env_to_module.frame_stacking import FrameStackingEnvTo
 from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 
 from bridge import RemoteSimEnv
-from bridge.rllib.columns import ColumnRecorder
-from bridge.rllib.live import LiveRecorder
+from bridge.rllib.recording.columns import ColumnRecorder
+from bridge.rllib.recording.live import LiveRecorder
 from tests import sims
 from tests.rllib.common import assert_replays, base_config
 
@@ -28,7 +28,7 @@ def test_no_step_is_lost_invented_or_counted_twice(recorder, packing, serve, run
     own = runner(using(recorder, base_config(server.address).env_runners(episode_lookback_horizon=3)), envs=6)
     sizes = np.random.default_rng(0).integers(1, 60, 25).tolist()
     samples = [own.sample(num_timesteps=size) for size in sizes]
-    assert type(own._scheduler.recorder) is recorder
+    assert type(own._loop.recorder) is recorder
     assert [sum(map(len, chunks)) for chunks in samples] == sizes
     episodes = assert_replays([chunk for chunks in samples for chunk in chunks])
     own.stop()  # Workers then report every step that took a lane.
@@ -150,7 +150,7 @@ def test_episodes_are_collected_with_fewer_instances_than_slots(serve, runner, c
 
 
 def test_an_endless_env_is_cut_off_where_episodes_must_end(counter, runner, monkeypatch, caplog):
-    monkeypatch.setattr("bridge.rllib.scheduler.DEFAULT_STEP_CAP", 40)
+    monkeypatch.setattr("bridge.rllib.sampling.loop.DEFAULT_STEP_CAP", 40)
     own = runner(base_config(counter, init={"length": 10**9}))
     assert [(len(episode), episode.is_truncated) for episode in own.sample(num_episodes=2)] == [(40, True)] * 2
     assert "max_episode_steps" in caplog.text

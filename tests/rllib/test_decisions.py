@@ -10,9 +10,9 @@ from ray.rllib.algorithms.ppo import PPOConfig
 
 from bridge import RemoteSimError, placement, resources
 from bridge.patience import Patience, Phase
-from bridge.rllib import sizing
-from bridge.rllib.pace import Pace
-from bridge.rllib.seeds import Seeds
+from bridge.rllib.autoconfig import sizing
+from bridge.rllib.sampling.pacing import BurstLimiter
+from bridge.rllib.sampling.seeds import Seeds
 from bridge.settings import Settings
 from sim_cli.progress import limiting_part
 from sim_protocol.v1 import simulator_pb2 as pb
@@ -134,7 +134,7 @@ def test_the_limit_of_a_run(sample_s, wait_s, utilisation, part):
 
 @given(st.integers(1, 3000), st.floats(1e-6, 100))
 def test_pacing_spreads_a_crowd_over_less_than_one_step(instances, step_s):
-    pace, now, sizes = Pace(), 0.0, []
+    pace, now, sizes = BurstLimiter(), 0.0, []
     pace.fit(instances, step_s)
     while left := instances - sum(sizes):
         now += pace.delay_s(now)

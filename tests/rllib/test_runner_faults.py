@@ -10,8 +10,9 @@ import pytest
 
 from benchmarks.proxy import Proxy
 from bridge import InvalidValueError, NoServerError, SimulatorCrashError, SimulatorError, SimulatorStartError
-from bridge.rllib import columns, ledger
-from bridge.rllib.columns import ColumnRecorder
+from bridge.rllib.recording import columns
+from bridge.rllib.recording.columns import ColumnRecorder
+from bridge.rllib.sampling import metrics as ledger
 from tests.helpers import Interrupter, cli, eventually, free_port
 from tests.rllib.common import assert_replays, base_config
 from tests.rllib.test_data import RECORDERS, using
@@ -159,7 +160,7 @@ def test_a_draining_server_loses_no_episode(config, runner, serve):
     while old.process.poll() is None:
         chunks += collect(own, 1)
     assert_replays(chunks)
-    assert (health(own)["episodes_lost"], type(own._scheduler.recorder)) == (0, ColumnRecorder)
+    assert (health(own)["episodes_lost"], type(own._loop.recorder)) == (0, ColumnRecorder)
 
 
 def test_trainers_share_servers_evenly_and_make_room_for_evaluation(config, runner, serve):

@@ -12,7 +12,7 @@ import pytest
 
 from bridge import ConfigError, load_policy
 from bridge.rllib.checkpoints import find_checkpoint
-from bridge.rllib.training import save_checkpoint
+from bridge.rllib.runs.ray_session import save_checkpoint
 from sim_cli.train import _config
 from tests import ROOT
 from tests.helpers import CLI, cli, eventually, is_gone

@@ -14,7 +14,7 @@ _HEADROOM = 1.1
 _WIDEST_GAP_S = 0.00025
 
 
-class Pace:
+class BurstLimiter:
     def __init__(self) -> None:
         self._gap_s = self._due = 0.0
 

@@ -22,9 +22,9 @@ from ray.rllib.utils.numpy import flatten_inputs_to_1d_tensor
 from ray.rllib.utils.spaces.space_utils import clip_action, get_base_struct_from_space, unsquash_action
 
 from bridge.batch import INFO, Batch, action_rows
-from bridge.rllib.forward import forward, to_arrays, to_tensors
-from bridge.rllib.recorder import LOST, SEED, Mode, Recorder
-from bridge.rllib.view import View
+from bridge.rllib.recording.base import LOST, SEED, Mode, Recorder
+from bridge.rllib.recording.forward import forward, to_arrays, to_tensors
+from bridge.rllib.recording.spaces import PolicySpaces
 from bridge.slots import Result
 from sim_protocol.rows import Rows
 
@@ -67,7 +67,7 @@ class _Log:
 
 
 class ColumnRecorder(Recorder):
-    def __init__(self, runner: Any, view: View) -> None:
+    def __init__(self, runner: Any, view: PolicySpaces) -> None:
         self._runner, self._view = runner, view
         self._seed_of = np.zeros(runner.num_envs, np.int64)
         self._episodes: dict[int, _Episode] = {}

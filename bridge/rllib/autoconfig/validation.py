@@ -16,8 +16,8 @@ from ray.tune.registry import ENV_CREATOR, _global_registry
 from ray.tune.search.variant_generator import _has_unresolved_values
 
 from bridge.env import OneInstance, RemoteSimEnv
-from bridge.rllib.live import check_module_id
 from bridge.rllib.multi_agent_env import RemoteSimMultiAgentEnv
+from bridge.rllib.recording.live import check_module_id
 from bridge.settings import Settings
 from sim_protocol.errors import ConfigError
 from sim_protocol.spaces import Spaces

@@ -8,7 +8,7 @@ from typing import Any
 
 from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
 
-from bridge.rllib import given  # noqa: F401  It must note the settings that are applied here.
+from bridge.rllib.autoconfig import explicit_settings  # noqa: F401  It must note the settings that are applied here.
 from bridge.settings import unknown_key
 from sim_protocol.errors import ConfigError
 

@@ -14,9 +14,9 @@ from ray.rllib.utils.metrics import (
 from ray.rllib.utils.spaces.space_utils import unbatch
 
 from bridge.batch import INFO, Batch, action_rows, value_rows
-from bridge.rllib.forward import forward
-from bridge.rllib.recorder import LOST, SEED, Mode, Recorder
-from bridge.rllib.view import View
+from bridge.rllib.recording.base import LOST, SEED, Mode, Recorder
+from bridge.rllib.recording.forward import forward
+from bridge.rllib.recording.spaces import PolicySpaces
 from bridge.slots import Result
 from sim_protocol.errors import ConfigError
 from sim_protocol.rows import Rows
@@ -26,7 +26,7 @@ _TIMED_EVERY = 16
 
 
 class LiveRecorder(Recorder):
-    def __init__(self, runner: Any, view: View) -> None:
+    def __init__(self, runner: Any, view: PolicySpaces) -> None:
         self._runner, self._view = runner, view
         self._episodes: list[Any] = [None] * runner.num_envs
         runner._ongoing_episodes = self._episodes

@@ -16,7 +16,7 @@ _MAX_DELAY_S = 30.0
 _BROKEN_SERVER_DELAY_S = 2.0
 
 
-class Tolerance:
+class FailurePolicy:
     def __init__(self, slots: int, *, has_worked: bool) -> None:
         self.has_worked = has_worked
         self.start_error: RemoteSimError | None = None

@@ -13,14 +13,18 @@ from ray.rllib.utils import force_list
 from bridge import resources
 from bridge.env import RemoteSimEnv
 from bridge.fleet import Fleet
-from bridge.rllib import adapting, checks, given, scaling, sizing
-from bridge.rllib import probe as probing
+from bridge.rllib import adapting
+from bridge.rllib.autoconfig import explicit_settings as given
+from bridge.rllib.autoconfig import probe as probing
+from bridge.rllib.autoconfig import replicas as scaling
+from bridge.rllib.autoconfig import sizing
+from bridge.rllib.autoconfig import validation as checks
+from bridge.rllib.autoconfig.sizing import Choice
 from bridge.rllib.driver import RemoteSimCallback
 from bridge.rllib.multi_agent_env import RemoteSimMultiAgentEnv
 from bridge.rllib.plan import Style, plan_of, steps_in_round, store_description, style_of
+from bridge.rllib.recording.spaces import PolicySpaces
 from bridge.rllib.runner import RemoteSimEnvRunner, RemoteSimMultiAgentEnvRunner
-from bridge.rllib.sizing import Choice
-from bridge.rllib.view import View
 from bridge.settings import Settings
 from sim_protocol.errors import ConfigError
 from sim_protocol.spaces import Spaces
@@ -128,7 +132,7 @@ class _Configurer:
             for spec in specs.values()
         ):
             checks.check_action_space(config, real)
-            pipeline = config.build_env_to_module_connector(env=View(real).stand_in(1))
+            pipeline = config.build_env_to_module_connector(env=PolicySpaces(real).spaces_only_env(1))
             own = [piece for piece in pipeline.connectors if type(piece).__name__ != "AgentToModuleMapping"]
             # The last pieces before the mapping to modules are RLlib's own, and keep the space as it is.
             observed = own[-3].observation_space if real.multi_agent and len(own) > 2 else pipeline.observation_space

@@ -13,11 +13,11 @@ from bridge.batch import Batch
 from bridge.finite import find_non_finite
 from bridge.journal import Journal
 from bridge.pool import Pool
-from bridge.rllib.pace import Pace
-from bridge.rllib.recorder import Mode, Recorder
-from bridge.rllib.seeds import Seeds
-from bridge.rllib.tally import Quota
-from bridge.rllib.tolerance import Tolerance
+from bridge.rllib.recording.base import Mode, Recorder
+from bridge.rllib.sampling.failures import FailurePolicy
+from bridge.rllib.sampling.pacing import BurstLimiter
+from bridge.rllib.sampling.quota import Quota
+from bridge.rllib.sampling.seeds import Seeds
 from bridge.slots import Fault, Result, State
 from sim_protocol.errors import InstanceLostError, InvalidValueError, RemoteSimError
 from sim_protocol.spaces import EVERYONE, of_actors
@@ -44,13 +44,13 @@ class _Run:
         self.latest: Result | None = None
 
 
-class Scheduler:
+class SamplingLoop:
     def __init__(
         self,
         pool: Pool,
         seeds: Seeds,
         make_recorder: Callable[[], Recorder],
-        tolerance: Tolerance,
+        tolerance: FailurePolicy,
         *,
         counts_agent_steps: bool,
         allows_infinity: bool,
@@ -59,7 +59,7 @@ class Scheduler:
         self._make_recorder = make_recorder
         self._counts_agent_steps, self._allows_infinity = counts_agent_steps, allows_infinity
         self._warn = ThrottledLog(log, logging.WARNING, burst=3, period_s=60)
-        self._saved_faults, self._stalled_s, self._pace = 0, 0.0, Pace()
+        self._saved_faults, self._stalled_s, self._pace = 0, 0.0, BurstLimiter()
         self.options = self._settings.reset_options
         self.counts: Counter[str] = Counter()
         self.restart()

@@ -14,7 +14,7 @@ from ray.rllib.env.vector.sync_vector_multi_agent_env import SyncVectorMultiAgen
 from sim_protocol.spaces import Spaces
 
 
-class View:
+class PolicySpaces:
     def __init__(self, real: Spaces) -> None:
         self.real = real
         self.observation_space, self.action_space = _from_zero(real.observation), _from_zero(real.action)
@@ -34,7 +34,7 @@ class View:
         batched.seed(int(self.action_space.np_random.integers(2**31)))
         return batched.sample()
 
-    def stand_in(self, num_envs: int) -> Any:
+    def spaces_only_env(self, num_envs: int) -> Any:
         """What RLlib and its callbacks find in `runner.env`: the spaces, and nothing to step."""
         if not self.real.multi_agent:
             return _SpacesOnly(self, num_envs)
@@ -43,7 +43,7 @@ class View:
 
 
 class _SpacesOnly(VectorEnv):
-    def __init__(self, view: View, num_envs: int) -> None:
+    def __init__(self, view: PolicySpaces, num_envs: int) -> None:
         self.num_envs = num_envs
         self.single_observation_space, self.single_action_space = view.observation_space, view.action_space
         self.observation_space = batch_space(view.observation_space, num_envs)
@@ -51,7 +51,7 @@ class _SpacesOnly(VectorEnv):
 
 
 class _AgentSpacesOnly(MultiAgentEnv):
-    def __init__(self, view: View) -> None:
+    def __init__(self, view: PolicySpaces) -> None:
         self.metadata: dict[str, Any] = {}
         self.observation_spaces, self.action_spaces = dict(view.observation_space), dict(view.action_space)
         self.agents = list(self.observation_spaces)

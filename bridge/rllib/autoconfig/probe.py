@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from ray.rllib.callbacks.callbacks import RLlibCallback
 
-from bridge.rllib.ledger import RESULTS_KEY
+from bridge.rllib.autoconfig.sizing import Timing
 from bridge.rllib.plan import plan_of
-from bridge.rllib.sizing import Timing
+from bridge.rllib.sampling.metrics import RESULTS_KEY
 
 _WARM_UP_S, _MEASURE_S, _STEPS = 4.0, 1.0, 50
 

@@ -9,7 +9,7 @@ from typing import Any
 from ray.rllib.core import DEFAULT_AGENT_ID, DEFAULT_MODULE_ID
 from ray.rllib.utils import metrics as names
 
-from bridge.rllib.recorder import LOST, SEED
+from bridge.rllib.recording.base import LOST, SEED
 
 RESULTS_KEY = "remote_sim"
 
@@ -23,7 +23,7 @@ class _Totals:
     agent_steps: Counter[str] = field(default_factory=Counter)
 
 
-class Ledger:
+class EpisodeMetrics:
     """Keeps sums, not chunks, so that an endless episode costs no memory."""
 
     def __init__(self, runner: Any) -> None:

@@ -11,7 +11,7 @@ _REPORT_S = 0.05
 _OVERSHOOT = 0.05
 
 
-class Tally:
+class SharedStepCounter:
     """Runs as a small Ray actor."""
 
     def __init__(self) -> None:
@@ -32,7 +32,7 @@ class Tally:
 
 
 def start_tally() -> Any:
-    return ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1)(Tally).remote()
+    return ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1)(SharedStepCounter).remote()
 
 
 class Quota:

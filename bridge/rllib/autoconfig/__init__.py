@@ -1,0 +1,1 @@
+"""Fills in a config from the simulator and the machine."""

@@ -1,0 +1,1 @@
+"""The default models and learners. Checkpoints name `modules` and `learners`, which therefore keep their paths."""

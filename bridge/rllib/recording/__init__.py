@@ -1,0 +1,1 @@
+"""Turns results into RLlib episodes, and the outputs of a policy into actions."""

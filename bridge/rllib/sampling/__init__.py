@@ -1,0 +1,1 @@
+"""The loop that keeps every instance working, and the decisions that it makes."""
