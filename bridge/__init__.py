@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 import gymnasium
+import wrapt
 
 from bridge.env import RemoteSimEnv
 from bridge.extras import import_with_extra
@@ -12,6 +13,7 @@ from bridge.vector_env import RemoteSimVectorEnv
 from sim_protocol.errors import (
     CapacityError,
     ConfigError,
+    DivergenceError,
     InstanceLostError,
     InvalidValueError,
     NoServerError,
@@ -25,6 +27,7 @@ from sim_protocol.errors import (
 
 if TYPE_CHECKING:
     from bridge.rllib.autoconfig.configure import autoconfigure as autoconfigure
+    from bridge.rllib.autoconfig.configure import recommended_config as recommended_config
     from bridge.rllib.checkpoints import restore as restore
     from bridge.rllib.curriculum import set_reset_options as set_reset_options
     from bridge.rllib.multi_agent_env import RemoteSimMultiAgentEnv as RemoteSimMultiAgentEnv
@@ -34,6 +37,7 @@ if TYPE_CHECKING:
 __all__ = [
     "CapacityError",
     "ConfigError",
+    "DivergenceError",
     "InstanceLostError",
     "InvalidValueError",
     "NoServerError",
@@ -53,6 +57,7 @@ _RLLIB_MODULES = {
     "RemoteSimMultiAgentEnv": "multi_agent_env",
     "autoconfigure": "autoconfig.configure",
     "load_policy": "policy",
+    "recommended_config": "autoconfig.configure",
     "restore": "checkpoints",
     "set_reset_options": "curriculum",
 }
@@ -64,4 +69,8 @@ def __getattr__(name: str) -> Any:
     return getattr(import_with_extra(f"bridge.rllib.{_RLLIB_MODULES[name]}", "rllib"), name)
 
 
+# Whether RLlib is loaded before or after this package, its configs then note what the user sets.
+wrapt.register_post_import_hook(
+    "bridge.rllib.autoconfig.explicit_settings:install", "ray.rllib.algorithms.algorithm_config"
+)
 gymnasium.register("RemoteSim-v0", "bridge:RemoteSimEnv", vector_entry_point="bridge:RemoteSimVectorEnv")

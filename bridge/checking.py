@@ -12,8 +12,10 @@ from gymnasium.utils.env_checker import data_equivalence
 
 from bridge.batch import Batch
 from bridge.finite import find_non_finite
+from bridge.fitting import describe_fit
 from bridge.inbox import Inbox
 from bridge.link import Link
+from bridge.masks import find_mask, has_choices, legal_choices, sample_legal
 from bridge.pool import Pool
 from bridge.settings import Settings
 from bridge.slots import Fault, Result
@@ -21,7 +23,7 @@ from sim_protocol.conform import inside, own_form
 from sim_protocol.errors import CapacityError, ProtocolError, RemoteSimError
 from sim_protocol.limits import HEARTBEAT_S
 from sim_protocol.rows import Rows
-from sim_protocol.spaces import EVERYONE, of_actors
+from sim_protocol.spaces import EVERYONE, Spaces, of_actors
 from sim_protocol.v1 import simulator_pb2 as pb
 
 _PROMPT_S = 5.0
@@ -43,7 +45,7 @@ class _SkippedError(Exception):
 
 def check_target(settings: Settings, steps: int) -> Iterator[Finding]:
     try:
-        pool = Pool(settings, 2)
+        pool = Pool(settings, 2, wants_masks=True)
     except RemoteSimError as error:
         yield Finding("describe", "FAIL", str(error))
         return
@@ -71,6 +73,7 @@ class _Checker:
         return {
             "heartbeats": self._heartbeats,
             "values": self._values,
+            "training": lambda: describe_fit(self._spaces),
             "seeding": self._seeding,
             "independence": self._independence,
             "times": self._times,
@@ -98,6 +101,9 @@ class _Checker:
     def _step(self, slot: int, action: Any) -> Result:
         return self._ask(lambda: self._pool.step([slot], Rows.of(action, "action")))
 
+    def _random_action(self, result: tuple[Any, ...]) -> object:
+        return random_action(self._spaces, result, obeys_masks=self._pool.settings.action_masks)
+
     def _values(self) -> str:
         self._spaces.action.seed(0)
         result = self._reset(0, 1)
@@ -117,7 +123,7 @@ class _Checker:
                 raise _FailedError("a reset came back with a flag set. Send both as false")
             if self._spaces.ends_episode(value) or len(self._actions) >= self._steps:
                 return f"{len(self._actions)} random steps fit the spaces"
-            self._actions.append(random_action(self._spaces, value))
+            self._actions.append(self._random_action(value))
             result = self._step(0, self._actions[-1])
 
     def _replay(self, between: Callable[[int], None]) -> int | None:
@@ -149,7 +155,7 @@ class _Checker:
             nonlocal other
             if other is None or self._spaces.ends_episode(other):
                 other = self._reset(1, 2 + step).value()
-            other = self._step(1, random_action(self._spaces, other)).value()
+            other = self._step(1, self._random_action(other)).value()
 
         if (step := self._replay(disturb)) is not None:
             raise _FailedError(
@@ -274,14 +280,12 @@ def _for_stranger(step: pb.Request) -> list[pb.Request]:
     return [step]
 
 
-def random_action(of: Any, result: Any) -> Any:
-    """A random action that respects an action mask in the observation or info."""
+def random_action(of: Spaces, result: tuple[Any, ...], *, obeys_masks: bool = True) -> object:
+    """A random action for a result, which respects an action mask in its observation or info."""
 
-    def sample(space: Any, *holders: Any) -> Any:
-        masks = [holder["action_mask"] for holder in holders if isinstance(holder, dict) and "action_mask" in holder]
-        if masks and isinstance(space, spaces.Discrete) and np.shape(masks[0]) == (space.n,):
-            return space.sample((np.asarray(masks[0]) > 0).astype(np.int8))
-        return space.sample()
+    def sample(space: spaces.Space, observation: object, info: object) -> object:
+        mask = find_mask(observation, info) if obeys_masks and has_choices(space) else None
+        return space.sample() if mask is None else sample_legal(space, legal_choices(space, mask))
 
     observation, *_, info = result
     if not of.multi_agent:

@@ -25,7 +25,7 @@ class OneInstance:
         self.metadata, self.render_mode = self._exchange.metadata, self._exchange.render_mode
         self._latest: Result | None = None
         # RLlib's env config carries this attribute.
-        self._may_hint = hasattr(config, "worker_index")
+        self._may_hint = "worker_index" in getattr(config, "__dict__", ())
 
     def _reset(self, seed: int | None, options: Any) -> tuple[Any, Any]:
         self._exchange.recover()

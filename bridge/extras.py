@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import importlib.util
 from typing import Any
 
 from sim_protocol.errors import RemoteSimError
@@ -10,6 +11,13 @@ from sim_protocol.errors import RemoteSimError
 
 class MissingExtraError(RemoteSimError, ImportError):
     """An optional dependency is not installed."""
+
+
+def require_extra(extra: str, *packages: str) -> None:
+    """Raises a MissingExtraError if one of an extra's packages is missing, without loading any that is there."""
+    for package in packages:
+        if importlib.util.find_spec(package) is None:
+            import_with_extra(package, extra)
 
 
 def import_with_extra(module: str, extra: str) -> Any:

@@ -52,6 +52,7 @@ class Journal:
         }
         path = Path(folder).expanduser() / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}-seed{self.seed}.fault"
         path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch(0o600, exist_ok=False)  # `init` may hold a secret.
         path.write_bytes(pack_value(record).SerializeToString())
         return path
 

@@ -25,6 +25,8 @@ class Link:
         self.address, self.opened_at, self._inbox = address, time.monotonic(), inbox
         self.is_near = is_loopback(address.rpartition(":")[0])
         self.heartbeat: pb.Heartbeat | None = None
+        self.description: pb.Description | None = None  # of the instance that opened last
+        self.most_instances = 0  # that it has held at once
         self.was_heard, self.silent_s = False, 0.0
         self.is_listed, self.is_closed = True, False
         self.avoid_until = 0.0
@@ -43,6 +45,16 @@ class Link:
     @property
     def is_leaving(self) -> bool:
         return not self.is_listed or (self.heartbeat is not None and self.heartbeat.load.draining)
+
+    @property
+    def is_packed(self) -> bool:
+        """Whether its instances share processes, and so their crashes."""
+        return self.description is not None and self.description.per_process > 1
+
+    @property
+    def recycle_after(self) -> int:
+        """After how many episodes it wants an instance replaced, or 0."""
+        return self.description.recycle_after if self.description else 0
 
     @property
     def free(self) -> int:

@@ -42,9 +42,16 @@ class Pool:
     """With a `claim`, slots wait for capacity without a limit, and share it with other trainers."""
 
     def __init__(
-        self, settings: Settings, size: int, known: pb.Description | None = None, claim: pb.Claim | None = None
+        self,
+        settings: Settings,
+        size: int,
+        known: pb.Description | None = None,
+        claim: pb.Claim | None = None,
+        *,
+        wants_masks: bool = False,
     ) -> None:
         self.settings = settings
+        self._wants_masks = wants_masks and settings.action_masks
         self.fleet = Fleet(settings, claim)
         self._finalize = weakref.finalize(self, _close_if_owner, self.fleet, os.getpid())
         self._pid = os.getpid()
@@ -58,7 +65,7 @@ class Pool:
         self._begin(size)
 
     def _begin(self, size: int) -> None:
-        self._table, self._ticked_at = SlotTable(size, self.description), 0.0
+        self._table, self._ticked_at = SlotTable(size), 0.0
         self._replies = Replies(self._table, self.fleet, self._patience, self.description, self.spaces)
         self.slots = self._table.slots
 
@@ -71,9 +78,34 @@ class Pool:
         return all(link.is_near for link in self.fleet.links.values())
 
     @property
+    def is_packed(self) -> bool:
+        """Whether some server runs several instances in a process."""
+        return any(link.is_packed for link in self.fleet.links.values())
+
+    @property
     def quickest_step_s(self) -> float:
         """Of the simulators' recent steps, or 0 before the first."""
         return self._replies.quickest_step_s
+
+    def claim(self, instances: int) -> None:
+        """Tells the servers how many instances this trainer now wants."""
+        assert self.fleet.claim
+        self.fleet.claim.wanted = instances
+        for link in self.fleet.links.values():
+            link.send(pb.Request(claim=self.fleet.claim))
+        self._update_share()
+
+    def start_all(self) -> None:
+        """Asks for an instance for each slot, ahead of its first request."""
+        self._table.unplaced.update(dict.fromkeys(self.slots, time.monotonic()))
+        self._table.may_place = True
+
+    def resize(self, size: int, wanted: int) -> None:
+        """Makes sure of `size` slots, of which only the first `wanted` keep their instances."""
+        self.slots += [Slot(index) for index in range(len(self.slots), size)]
+        for slot in self.slots[wanted:]:
+            self.release(slot.index)
+        self.claim(wanted)
 
     def take_usage(self) -> Usage:
         """Since the last call."""
@@ -110,13 +142,15 @@ class Pool:
                 errand.seed = operator.index(seed)
             except (TypeError, ValueError):
                 raise errors.InvalidValueError(f"a seed is a whole number from 0 to 2**64 - 1, not {seed!r}") from None
+            self.slots[index].seed = errand.seed
+            self.slots[index].replacements = 0
         self.slots[index].loss = None
         self._assign(self.slots[index], errand, delay_s)
 
     def call(self, index: int, call: pb.Call) -> None:
         slot = self.slots[index]
         if slot.loss:
-            self._table.events.append(Fault(index, slot.loss))
+            self._table.events.append(Fault(index, slot.loss, slot.lost_on))
         else:
             self._assign(slot, pb.Call.FromString(call.SerializeToString()), 0.0)
 
@@ -126,7 +160,7 @@ class Pool:
     def step(self, indices: Sequence[int], actions: Rows) -> None:
         self._require_open()
         self.check_actions(actions)
-        if not self.description.takes_any_form:
+        if not all(link.description.takes_any_form for link in self.fleet.links.values() if link.description):
             own = [Rows.of(own_form(self.spaces.action, action, "action")) for action in actions.values()]
             actions = Rows(own[0].layout, b"".join(rows.data for rows in own), len(own))
         now, by_route, slots = time.monotonic(), defaultdict(list), self.slots
@@ -136,7 +170,8 @@ class Pool:
                 slot.state, slot.since = _STEPPING, now
                 by_route[slot.link, slot.lane].append(position)
             else:
-                self._table.events.append(Fault(index, slot.loss or errors.ConfigError("call reset() before step()")))
+                error = slot.loss or errors.ConfigError("call reset() before step()")
+                self._table.events.append(Fault(index, error, slot.lost_on))
         most = max(MAX_VALUE_BYTES // 2 // (actions.layout.size + 16), 1)
         for (link, lane), positions in by_route.items():
             assert link
@@ -221,7 +256,7 @@ class Pool:
 
     def _may_be_queued(self, closing: Slot) -> bool:
         """In a packed process a close waits behind the calls of others, which have limits of their own."""
-        siblings = closing.link.slots.values() if closing.link and self.description.per_process > 1 else ()
+        siblings = closing.link.slots.values() if closing.link and closing.link.is_packed else ()
         return any(other.state in PHASES and other.since < closing.since + _CLOSE_S for other in siblings)
 
     def _update_share(self) -> None:
@@ -260,7 +295,10 @@ class Pool:
             if not link:
                 return
             room -= 1
-            self._table.open(slot, link, self.fleet.setup)
+            opening = self._table.open(slot, link, self.fleet.setup)
+            opening.wants_masks = self._wants_masks
+            if self.settings.lockstep and isinstance(slot.errand, pb.Reset) and slot.errand.HasField("seed"):
+                opening.global_seed = slot.errand.seed
 
 
 def _close_if_owner(fleet: Fleet, pid: int) -> None:

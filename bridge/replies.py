@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import logging
 import math
 import time
@@ -79,10 +80,13 @@ class Replies:
         self._table.may_place = bool(self._table.unplaced)
         for opened in reply.opened:
             self._accept(opened.description)
+            link.description = copy.copy(opened.description)
             if slot := self._table.settle(link, opened.instance, State.OPENING):
                 slot.region = map_region(opened.region) if link.may_share else None
                 slot.lane = link.lane(opened.lane)
-                self._patience.saw(Phase.START, time.monotonic() - slot.since)
+                starting_s = time.monotonic() - slot.since
+                self._table.usage.starting_s += starting_s
+                self._patience.saw(Phase.START, starting_s)
                 self._table.advance(slot)
         for answer in reply.answers:
             value = unpack_value(answer.value)
@@ -110,9 +114,6 @@ class Replies:
                     f"got {theirs.observation} and {theirs.action}"
                 )
             self._accepted_spaces.add(key)
-        self._description.takes_any_form = description.takes_any_form
-        self._description.recycle_after = description.recycle_after
-        self._description.per_process = description.per_process
 
     def _take_failure(self, link: Link, failure: pb.Failure) -> None:
         kind = errors.ERROR_FOR_CAUSE.get(failure.cause, errors.InstanceLostError)
@@ -127,7 +128,7 @@ class Replies:
                     slot.loss = error
                     self._table.retire(slot)
                 slot.errand = None
-                self._table.events.append(Fault(slot.index, error))
+                self._table.events.append(Fault(slot.index, error, link))
         elif slot := failed:
             if failure.cause == pb.Failure.FULL:
                 slot.not_before = time.monotonic() + 0.5  # Until a heartbeat shows how full it is.

@@ -121,6 +121,9 @@ class Settings:
     lockstep: bool = _setting(False, _flag, "true or false")
     crash_penalty: float | None = _setting(None, number, "a number")
     max_episode_steps: int | None = _amount()
+    spread_starts: bool = _setting(True, _flag, "true or false")
+    action_masks: bool = _setting(True, _flag, "true or false")
+    simulator_log: str | None = _path()
     fault_dir: str = _path("~/ray_results/remote-sim-faults")
 
     grpc_only: bool = _setting(False, _flag, "true or false")

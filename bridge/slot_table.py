@@ -15,6 +15,13 @@ from sim_protocol.v1 import simulator_pb2 as pb
 _RESET_RETRIES = 2
 
 
+def derived_seed(seed: int, number: int) -> int:
+    """The `number`-th seed below 2**31 that follows from a user's. None comes twice before all have."""
+    draw = random.Random(seed).getrandbits
+    odd_stride = draw(31) | 1
+    return (draw(31) + number * odd_stride) % 2**31
+
+
 @dataclass
 class Usage:
     """Sums over all instances."""
@@ -22,12 +29,13 @@ class Usage:
     held_s: float = 0.0
     busy_s: float = 0.0
     cpu_s: float = 0.0
+    starting_s: float = 0.0
     slow_calls: int = 0
 
 
 class SlotTable:
-    def __init__(self, size: int, description: pb.Description) -> None:
-        self._description, self.usage = description, Usage()
+    def __init__(self, size: int) -> None:
+        self.usage = Usage()
         self.slots = [Slot(index) for index in range(size)]
         self.events: list[Event] = []
         self.outgoing: defaultdict[Link, pb.Request] = defaultdict(pb.Request)
@@ -40,14 +48,15 @@ class SlotTable:
         usage, self.usage = self.usage, Usage()
         return usage
 
-    def open(self, slot: Slot, link: Link, setup: pb.Setup) -> None:
+    def open(self, slot: Slot, link: Link, setup: pb.Setup) -> pb.Open:
         self._count(1)
         link.instances_opened += 1
         slot.link, slot.address, slot.instance = link, link.address, link.instances_opened
         link.slots[slot.instance] = slot
+        link.most_instances = max(link.most_instances, len(link.slots))
         del self.unplaced[slot]
         self.enter(slot, State.OPENING)
-        self.outgoing[link].opens.add(
+        return self.outgoing[link].opens.add(
             instance=slot.instance, setup=setup, accepts_lz4=not link.is_near, wants_lane=link.wants_lanes
         )
 
@@ -68,13 +77,13 @@ class SlotTable:
             if isinstance(errand, pb.Call):
                 self.outgoing[link].calls.append(errand)
                 self.enter(slot, State.CALLING)
-            elif link.is_leaving or 0 < self._description.recycle_after <= slot.episodes or self._is_over_share():
+            elif link.is_leaving or 0 < link.recycle_after <= slot.episodes or self._is_over_share():
                 self.retire(slot)
             else:
                 # A replacement cannot go on with the old instance's generator, but a seeded run stays repeatable.
                 if not (slot.episodes or errand.HasField("seed") or slot.seed is None):
-                    errand.seed = random.Random(slot.seed).getrandbits(31)
-                slot.seed = errand.seed if errand.HasField("seed") else slot.seed
+                    slot.replacements += 1
+                    errand.seed = derived_seed(slot.seed, slot.replacements)
                 errand.has_region = slot.region is not None
                 self.outgoing[link].resets.append(errand)
                 slot.episodes += 1
@@ -126,11 +135,14 @@ class SlotTable:
             return
         if state is State.IDLE:
             slot.loss = error if slot.episodes else None
+            slot.lost_on = slot.link
             return
         # No step has been taken yet, so another instance can take over unnoticed.
-        blameless = type(error) is errors.InstanceLostError and state in (State.OPENING, State.RESETTING)
-        if blameless and slot.retries < _RESET_RETRIES:
+        may_be_a_neighbours = isinstance(error, errors.SimulatorCrashError) and slot.link and slot.link.is_packed
+        blameless = type(error) is errors.InstanceLostError or may_be_a_neighbours
+        if blameless and state in (State.OPENING, State.RESETTING) and slot.retries < _RESET_RETRIES:
             slot.retries += 1
             return
         slot.errand, slot.loss = None, error
-        self.events.append(Fault(slot.index, error))
+        slot.lost_on = slot.link
+        self.events.append(Fault(slot.index, error, slot.link))

@@ -40,8 +40,8 @@ PHASES = {
 
 class Slot:
     __slots__ = (
-        "address", "episodes", "errand", "index", "instance", "is_reported", "lane", "link", "loss",
-        "not_before", "region", "retries", "seed", "since", "stale", "state",
+        "address", "episodes", "errand", "index", "instance", "is_reported", "lane", "link", "loss", "lost_on",
+        "not_before", "region", "replacements", "retries", "seed", "since", "stale", "state",
     )  # fmt: skip
 
     def __init__(self, index: int) -> None:
@@ -52,7 +52,9 @@ class Slot:
         self.region: memoryview | None = None
         # A reset or call that is yet to be answered. It waits for an instance if there is none.
         self.errand: pb.Reset | pb.Call | None = None
-        self.seed: int | None = None  # the latest that its instances were given
+        self.seed: int | None = None  # the latest that its user gave
+        self.replacements = 0  # instances that were given a seed derived from that one
+        self.lost_on: Link | None = None  # the server on which `loss` happened
         self.not_before, self.retries = 0.0, 0
         self.stale = False  # The outstanding request was overtaken, and its answer is dropped.
         self.is_reported = False
@@ -83,6 +85,7 @@ class Answer(NamedTuple):
 class Fault(NamedTuple):
     slot: int
     error: RemoteSimError
+    server: Link | None = None  # By the time that a fault is read, its slot may be empty or elsewhere.
 
 
 Event = Union[Result, Answer, Fault]

@@ -33,9 +33,9 @@ class _Commands(click.Group):
             return None
         module, extra = f"sim_cli.{cmd_name}", _COMMANDS[cmd_name][0]
         if extra:
-            from bridge.extras import import_with_extra
+            from bridge.extras import require_extra
 
-            import_with_extra(module, extra)
+            require_extra(extra, "ray", "torch")
         return getattr(importlib.import_module(module), cmd_name)
 
     def invoke(self, ctx: click.Context) -> Any:

@@ -12,6 +12,11 @@ from typing import Any, Callable
 import click
 import yaml
 
+from sim_protocol.errors import ConfigError
+from sim_protocol.transport import read_file
+
+_MAX_FILE_BYTES = 1 << 20
+
 
 def _distinct(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
     for key, times in Counter(key for key, _ in pairs).most_common(1):
@@ -39,6 +44,20 @@ def parse_yaml(source: str | bytes) -> Any:
 
 def parse_json(source: bytes) -> Any:
     return json.loads(source, object_pairs_hook=_distinct)
+
+
+def read_settings(file: str) -> object:
+    """What a YAML or JSON settings file holds."""
+    text = read_file(file, "settings file")
+    if len(text) > _MAX_FILE_BYTES:
+        raise ConfigError(f"{file} is larger than 1 MiB, so it is no settings file")
+    try:
+        settings = parse_json(text) if file.lower().endswith(".json") else parse_yaml(text)
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise ConfigError(f"{file} is unreadable: {error}") from None
+    if settings is None:
+        raise ConfigError(f"{file} holds no settings")
+    return settings
 
 
 def merge_pairs(context: Any, parameter: Any, texts: tuple[str, ...]) -> dict[str, Any]:

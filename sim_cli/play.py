@@ -19,11 +19,12 @@ from bridge.rllib.policy import Policy, load_policy
 from bridge.rllib.sampling.loop import DEFAULT_STEP_CAP
 from bridge.settings import changed
 from sim_cli.options import Count, takes_target
+from sim_cli.progress import show_return
 from sim_protocol.errors import ConfigError, RemoteSimError, costs_only_the_episode
 from sim_protocol.spaces import of_actors
 
 # What the policy was trained on carries over. How its servers were reached does not.
-_KEPT_KEYS = ("init", "reset_options")
+_KEPT_KEYS = ("init", "reset_options", "max_episode_steps")
 
 
 @click.command()
@@ -50,6 +51,7 @@ def play(
     config = changed({key: policy.env_config.get(key) for key in _KEPT_KEYS}, env_config)
     if video:
         config["render_mode"] = "rgb_array"
+    click.echo(f"scenario: {config['reset_options'] or 'the default'}")
     with contextlib.ExitStack() as cleanup:
         env = cleanup.enter_context((RemoteSimMultiAgentEnv if policy.spaces.multi_agent else RemoteSimEnv)(config))
         writer = cleanup.enter_context(_open_video(video, env.metadata.get("render_fps", 30))) if video else None
@@ -63,9 +65,9 @@ def play(
                 click.echo(f"episode {episode + 1}, with the seed {seed + episode}, is lost: {error}", err=True)
             else:
                 returns.append(total)
-                click.echo(f"episode {episode + 1}: return {total:.2f} in {steps} steps")
+                click.echo(f"episode {episode + 1}: return {show_return(total)} in {steps} steps")
     if returns:
-        click.echo(f"mean return {statistics.fmean(returns):.2f}, deviation {statistics.pstdev(returns):.2f}")
+        click.echo(f"mean return {show_return(statistics.fmean(returns))}, deviation {statistics.pstdev(returns):.3g}")
     if len(returns) < episodes:
         raise click.ClickException(f"{episodes - len(returns)} of {episodes} episodes were lost, and are in no mean")
 
@@ -81,7 +83,9 @@ def _open_video(path: str, fps: float) -> Any:
 
 
 def _run_episode(env: Any, policy: Policy, seed: int, max_steps: int, writer: Any) -> tuple[float, int]:
-    observation, _ = env.reset(seed=seed)
+    observation, info = env.reset(seed=seed)
+    asks_for_masks = env._exchange.pool.description.has_action_masks and not policy.spaces.multi_agent
+    asks_for_masks = asks_for_masks and policy.obeys_masks
     policy.reset()
     total, steps, reward, is_over = 0.0, 0, 0.0, False
     while not is_over and steps < max_steps:
@@ -90,7 +94,9 @@ def _run_episode(env: Any, policy: Policy, seed: int, max_steps: int, writer: An
             if getattr(frame, "ndim", 0) != 3:
                 raise ConfigError("a video needs render() to return an RGB array when render_mode is 'rgb_array'")
             writer.append_data(frame)
-        outcome = env.step(policy(observation, reward))
+        mask = env.action_masks() if asks_for_masks else None
+        outcome = env.step(policy(observation, reward, info=info, action_mask=mask))
+        info = outcome[4]
         observation, reward, steps, is_over = outcome[0], outcome[1], steps + 1, policy.spaces.ends_episode(outcome)
         if policy.spaces.multi_agent:
             total, observation = total + sum(outcome[1].values()), of_actors(outcome)

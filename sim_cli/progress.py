@@ -1,122 +1,156 @@
-"""What a training run shows and records: a line for each iteration, TensorBoard logs, and a plot."""
+"""What a training run shows: a line for each iteration, and the steps so far during a long one."""
 
 from __future__ import annotations
 
-import csv
+import contextlib
 import datetime
 import math
+import threading
 import time
-from pathlib import Path
-from typing import Any, Iterator, NamedTuple
+from typing import TYPE_CHECKING, Any, Callable, Mapping, NamedTuple
 
-from matplotlib.figure import Figure
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
-from tensorboardX import SummaryWriter
+
+from sim_cli.stopping import Stop
+
+if TYPE_CHECKING:
+    from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 
 ADVICE = {
-    "learner": "use fewer epochs or larger minibatches, a GPU learner, or APPO, which learns while it samples",
+    "learner": "use fewer epochs, larger minibatches or a GPU learner",
+    "evaluation": "evaluate less often, on fewer episodes, or with `evaluation_parallel_to_training`",
     "policy": "add env runners and CPUs, or use a smaller model",
     "simulators": "add instances. The table of settings above says what caps them",
-    "network": "add instances, or pack cheap ones: `serve --per-process=16`, or `local://...?per_process=16`",
+    "round trips": (
+        "add instances. A simulator that takes microseconds and keeps no global state can also share a process: "
+        "see `--per-process`, and run `remote-sim check` on that first"
+    ),
 }
+_STARTING = "start-up"
+# Where output is no terminal, a long iteration shows its steps this often.
+_LINE_PERIOD_S = 10.0
 
 
-class Stop(NamedTuple):
-    mean_return: float | None
-    steps: int | None
-    iterations: int | None
-    seconds: float | None
+class Figures(NamedTuple):
+    """The main figures of an iteration."""
 
-    def is_behind(self, steps: int, iteration: int) -> bool:
-        return steps >= (self.steps or math.inf) or iteration >= (self.iterations or math.inf)
+    iteration: int
+    steps: int
+    mean_return: float
+    speed: float
+    utilisation: float
+    score: float | None  # the mean return, if it covers enough episodes to judge by
+    is_last: bool
 
 
-def limiting_part(own: dict[str, float]) -> str:
-    sampling_share = own["sample_s"] / max(own["runner_s"], 1e-9)
-    if sampling_share < 0.5:
-        return "learner"
+def limiting_part(own: Mapping[str, float], iteration_s: float, runners: int) -> str:
+    """What took most of an iteration's time, given its `remote_sim` results."""
+    if own["simulator_starting_s"] > 0.4 * own["simulator_held_s"]:
+        return _STARTING
+    if own["utilisation"] > 0.7:
+        return "simulators"
+    sampling_s = own["sample_s"] / runners
+    if sampling_s < 0.5 * iteration_s:
+        learning_s = iteration_s - sampling_s - own["evaluation_s"]
+        return "evaluation" if own["evaluation_s"] > learning_s else "learner"
     if own["wait_s"] < 0.5 * own["sample_s"]:
         return "policy"
-    return "simulators" if own["utilisation"] / sampling_share > 0.5 else "network"
+    return "simulators" if own["utilisation"] * iteration_s / sampling_s > 0.5 else "round trips"
+
+
+def show_return(value: float) -> str:
+    """A return with at least four significant digits."""
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:#.4g}"
 
 
 class Monitor:
-    def __init__(self, run: Path, stop: Stop) -> None:
-        self._run, self._stop, self._began = run, stop, time.monotonic()
-        self._board = SummaryWriter(str(run / "tensorboard"))
+    """Shows a run's progress, and says when it is over."""
+
+    def __init__(
+        self, stop: Stop, iteration: int, steps_taken: Callable[[], int], config: AlgorithmConfig, enough_episodes: int
+    ) -> None:
+        self._stop = stop
+        self._iteration = iteration
+        self._steps_taken = steps_taken
+        self._runners = config.num_env_runners or 1
+        self._enough_episodes = enough_episodes
+        self._began = self._said_at = time.monotonic()
+        self._steps_before = 0
+        self._time_left = ""
+        self._advised = {_STARTING}
         self._console = Console(markup=False, highlight=False, soft_wrap=True)
         columns = SpinnerColumn(), BarColumn(), TextColumn("{task.description}")
-        self._bar = Progress(*columns, console=self._console, transient=True, disable=not self._console.is_terminal)
-        self._task = self._bar.add_task("sampling the first batch", total=None)
-        self._advised: set[str] = set()
+        self._bar = Progress(
+            *columns, console=self._console, transient=True, disable=not self._console.is_terminal, auto_refresh=False
+        )
+        self._task = self._bar.add_task("starting the simulators", total=None)
+        self._is_over = threading.Event()
 
     def __enter__(self) -> Monitor:
         self._bar.start()
+        threading.Thread(target=self._follow_steps, daemon=True).start()
         return self
 
-    def __exit__(self, *_: Any) -> None:
+    def __exit__(self, *_: object) -> None:
+        self._is_over.set()
         self._bar.stop()
-        self._board.close()
 
-    def report(self, result: dict[str, Any]) -> bool:
-        """Returns whether the run has reached a stop condition."""
-        sampled = result["env_runners"]
-        own, steps = sampled["remote_sim"], int(sampled["num_env_steps_sampled_lifetime"])
-        mean_return, iteration = float(sampled.get("episode_return_mean", math.nan)), result["training_iteration"]
-        speed, limit = sampled["num_env_steps_sampled"] / result["time_this_iter_s"], limiting_part(own)
-        is_done, left = self._time_left(steps, iteration, result["time_this_iter_s"], speed)
-        is_done = is_done or (self._stop.mean_return is not None and mean_return >= self._stop.mean_return)
+    @property
+    def elapsed_s(self) -> float:
+        """The time since training began."""
+        return time.monotonic() - self._began
 
+    def say(self, line: str) -> None:
+        """Prints a line, unless the output is on a full disk."""
+        self._said_at = time.monotonic()
+        with contextlib.suppress(OSError):
+            self._console.print(line)
+
+    def _follow_steps(self) -> None:
+        while not self._is_over.wait(0.5):
+            try:
+                steps = max(self._steps_taken() - self._steps_before, 0)
+            except Exception:  # Ray is going down, and the main thread will say why.
+                return
+            text = f"iteration {self._iteration + 1}: {steps:,} steps so far"
+            self._bar.update(self._task, description=text + self._time_left, refresh=True)
+            if self._bar.disable and time.monotonic() - self._said_at > _LINE_PERIOD_S:
+                self.say(f"  {text}")
+
+    def report(self, result: dict[str, Any]) -> Figures:
+        """Shows an iteration."""
+        sampled, iteration_s = result["env_runners"], result["time_this_iter_s"]
+        own = sampled["remote_sim"]
+        steps = int(sampled["num_env_steps_sampled_lifetime"])
+        self._iteration = result["training_iteration"]
+        self._steps_before += int(sampled["num_env_steps_sampled"])
+        mean_return = float(sampled.get("episode_return_mean", math.nan))
+        score = mean_return if own["episodes_in_mean"] >= self._enough_episodes else None
+        speed = sampled["num_env_steps_sampled"] / iteration_s
+        left_s = self._stop.seconds_left(steps, self._iteration, self.elapsed_s, iteration_s, speed)
+        has_reached = score is not None and self._stop.mean_return is not None and score >= self._stop.mean_return
+        self._show_time_left(0 if has_reached else left_s)
+
+        limit = limiting_part(own, iteration_s, self._runners)
+        gained = f"return {show_return(mean_return)}" if own["episodes_in_mean"] else "no return yet"
+        if own["episodes_in_mean"] and score is None:
+            gained += f" (of {own['episodes_in_mean']})"
         faults = f"  faults {own['faults']:.0f} ({own['lost_share']:.0%} of episodes lost)" if own["faults"] else ""
-        self._console.print(
-            f"iteration {iteration}  return {mean_return:.1f}  steps {steps:,}  {speed:,.0f} steps/s  "
-            f"{own['instances']:.0f} simulators {own['utilisation']:.0%} busy  limit: {limit}{faults}{left}"
+        self.say(
+            f"iteration {self._iteration}  {gained}  steps {steps:,}  {speed:,.0f} steps/s  "
+            f"{own['instances']:.0f} simulators {own['utilisation']:.0%} busy  limit: {limit}{faults}{self._time_left}"
         )
         if limit not in self._advised:
             self._advised.add(limit)
-            self._console.print(f"  The limit is the {limit}. To go faster, {ADVICE[limit]}.")
-        self._bar.update(self._task, description=f"iteration {iteration + 1}{left}")
-
-        for name, value in _numbers(result):
-            self._board.add_scalar(name, value, steps)
-        with (self._run / "progress.csv").open("a", newline="") as file:
-            header = [] if file.tell() else [("iteration", "steps", "return", "steps_per_second", "utilisation")]
-            csv.writer(file).writerows([*header, (iteration, steps, mean_return, speed, own["utilisation"])])
-        return is_done
-
-    def _time_left(self, steps: int, iteration: int, iteration_s: float, speed: float) -> tuple[bool, str]:
-        stop, elapsed_s = self._stop, time.monotonic() - self._began
-        estimates = [
-            math.inf if stop.steps is None else (stop.steps - steps) / max(speed, 1e-9),
-            math.inf if stop.iterations is None else (stop.iterations - iteration) * iteration_s,
-            math.inf if stop.seconds is None else stop.seconds - elapsed_s,
-        ]
-        left_s = min(estimates)
-        if left_s <= 0 or left_s > 1e9:
-            return left_s <= 0, ""
-        self._bar.update(self._task, total=elapsed_s + left_s, completed=elapsed_s)
-        return (
-            False,
-            f"  {'' if stop.mean_return is None else 'at most '}{datetime.timedelta(seconds=round(left_s))} left",
+            self.say(f"  The limit is the {limit}. To go faster, {ADVICE[limit]}.")
+        return Figures(
+            self._iteration, steps, mean_return, speed, own["utilisation"], score, has_reached or left_s <= 0
         )
 
-
-def plot_curve(run: Path) -> None:
-    with (run / "progress.csv").open(newline="") as file:
-        # After a resume, the later row for an iteration is the one that counts.
-        rows = {row["iteration"]: row for row in csv.DictReader(file) if row["utilisation"]}.values()
-    figure = Figure(figsize=(7, 4), layout="constrained")
-    axes = figure.subplots()
-    axes.plot([float(row["steps"]) for row in rows], [float(row["return"]) for row in rows], marker=".")
-    axes.set(xlabel="env steps", ylabel="mean episode return")
-    axes.grid(alpha=0.3)
-    figure.savefig(run / "learning_curve.png")
-
-
-def _numbers(result: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, float]]:
-    for key, value in result.items():
-        if isinstance(value, dict) and key != "config":
-            yield from _numbers(value, f"{prefix}{key}/")
-        elif hasattr(value, "__float__") and not getattr(value, "ndim", 0) and math.isfinite(value):
-            yield f"{prefix}{key}", float(value)
+    def _show_time_left(self, left_s: float) -> None:
+        self._time_left = ""
+        if 0 < left_s < 1e9:
+            self._bar.update(self._task, total=self.elapsed_s + left_s, completed=self.elapsed_s)
+            bound = "" if self._stop.mean_return is None else "at most "
+            self._time_left = f"  {bound}{datetime.timedelta(seconds=round(left_s))} left"

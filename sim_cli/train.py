@@ -1,32 +1,29 @@
-"""`remote-sim train`."""
+"""`remote-sim train`. It starts the simulator first, and loads RLlib while that is being probed."""
 
 from __future__ import annotations
 
 import contextlib
+import gc
+import os
 import re
 import signal
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, Iterator
 
 import click
-import yaml
 
 import sim_cli.quiet_ray  # noqa: F401
-
-# isort: split
-from bridge.rllib.autoconfig.configure import autoconfigure
-from bridge.rllib.checkpoints import LATEST_FILE, find_checkpoint, restore
-from bridge.rllib.runs import ray_session as training
-from bridge.rllib.runs.settings_file import apply_settings
-from bridge.settings import Settings
-from sim_cli.options import Count, parse_json, parse_yaml, takes_target
-from sim_cli.progress import Monitor, Stop, plot_curve
+from bridge.extras import import_with_extra
+from bridge.head_start import HeadStart
+from bridge.rllib.autoconfig.fleet_size import expected_instances
+from bridge.rllib.runs.run_folder import LATEST, SIMULATOR_LOG, RunFolder, find_checkpoint
+from bridge.settings import Settings, changed
+from sim_cli.options import Count, read_settings, takes_target
+from sim_cli.stopping import Stop
 from sim_protocol.errors import ConfigError
-from sim_protocol.transport import read_file
 
 _ALGORITHMS = click.Choice(["PPO", "APPO", "IMPALA", "DQN", "SAC"], case_sensitive=False)
-_MAX_FILE_BYTES = 1 << 20
 
 
 @click.command()
@@ -34,94 +31,90 @@ _MAX_FILE_BYTES = 1 << 20
 @click.option("--algo", type=_ALGORITHMS, help="[default: PPO]")
 @click.option("--config", "config_file", help="A YAML or JSON file of RLlib settings.")
 @click.option("--seed", type=click.IntRange(0, 2**31 - 1))
-@click.option("--stop-return", type=float, help="Stop when the mean return reaches this.")
+@click.option("--stop-return", type=float, help="Stop when the mean return of at least 20 episodes reaches this.")
 @click.option("--stop-steps", type=Count(), help="Stop at so many steps, those before a resume included.")
 @click.option("--stop-iterations", type=Count(), help="Stop at so many iterations, likewise.")
 @click.option("--stop-seconds", type=click.FloatRange(0), help="Stop after training for so long.")
-@click.option("--out", type=click.Path(file_okay=False, path_type=Path), help="[default: runs/TARGET-TIME]")
+@click.option("--out", type=click.Path(file_okay=False), help="[default: runs/TARGET-TIME]")
 @click.option(
     "--resume", type=click.Path(exists=True, path_type=Path), help="Go on from a run's folder or a checkpoint."
 )
 @click.option("--save-every", default=60.0, type=click.FloatRange(0), help="Seconds between checkpoints.")
 @click.option("--probe/--no-probe", default=True, help="Time a few steps first.")
-def train(env_config: dict[str, Any], resume: Path | None, out: Path | None, probe: bool, **given: Any) -> None:
+def train(env_config: dict[str, Any], resume: Path | None, out: str | None, probe: bool, **given: Any) -> None:
     """Train on TARGET until a stop condition or Ctrl-C, and save a checkpoint."""
     Settings.parse(env_config)
-    run = _run_folder(env_config["target"], out, resume)
-    config = None if resume else _config(env_config, given["algo"], given["config_file"], given["seed"])
     if resume and any(given[name] is not None for name in ("algo", "config_file", "seed")):
         raise click.UsageError("a resumed run keeps its own settings, so leave out --algo, --config and --seed")
+    checkpoint = find_checkpoint(resume) if resume else None
+    settings = read_settings(given["config_file"]) if given["config_file"] else {}
     stop = Stop(*(given[f"stop_{name}"] for name in ("return", "steps", "iterations", "seconds")))
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # An evicted trainer saves too.
     try:
-        with training.ray_running():
-            signal.signal(signal.SIGTERM, signal.default_int_handler)  # An evicted trainer saves too.
-            algorithm = (
-                restore(resume, probe=probe, **env_config)
-                if resume
-                else autoconfigure(config, probe=probe).build_algo()
-            )
-            try:
-                run.mkdir(parents=True, exist_ok=True)
-                _train(algorithm, run, stop, given["save_every"])
-            finally:
-                algorithm.stop()
+        with contextlib.ExitStack() as cleanup:
+            folder = cleanup.enter_context(contextlib.closing(_run_folder(env_config["target"], out, checkpoint)))
+            env_config = {"simulator_log": str(folder.path.resolve() / SIMULATOR_LOG), **env_config}
+            head_start = None
+            # A checkpoint or the settings may say more about the target, which is then known only later.
+            if not (checkpoint or "env_config" in _names(settings) or env_config.get("max_replicas")):
+                head_start = _head_start(Settings.parse(env_config), settings, probe)
+                cleanup.callback(head_start.close)
+            with _loading_quickly():
+                session = import_with_extra("sim_cli.training_session", "rllib")
+            session.join_cluster(cleanup)
+            if checkpoint:
+                config = session.resumed_config(checkpoint, env_config, probe=probe)
+            else:
+                config = session.blank_config(given["algo"] or "PPO", {})
+                session.apply_settings(config, settings, given["config_file"])
+                config.env_config = changed(config.env_config, env_config)
+                config.seed = config.seed if given["seed"] is None else given["seed"]
+                survey = head_start.survey() if head_start else None
+                config = session.configure(config, probe=probe, recommends=True, survey=survey)
+            if head_start and config.num_env_runners:  # They start instances of their own.
+                head_start.close()
+            session.run(config, checkpoint, folder, stop, given["save_every"])
     except KeyboardInterrupt:
         click.echo("interrupted", err=True)
         raise SystemExit(130) from None
 
 
-def _run_folder(target: str, out: Path | None, resume: Path | None) -> Path:
-    own = find_checkpoint(resume).parent if resume else None
-    if out is None and own and (own / LATEST_FILE).exists():
-        return own
-    name = re.sub(r"\W+", "-", target.rpartition("://")[2].partition("?")[0])[:40]
-    run = out or Path("runs", f"{name}-{time.strftime('%Y%m%d-%H%M%S')}")
-    if (run / LATEST_FILE).exists() and run.resolve() != own:
-        raise ConfigError(f"{run} holds another run. Go on with it by --resume {run}, or choose another --out")
-    return run
-
-
-def _config(env_config: dict[str, Any], algorithm: str | None, file: str | None, seed: int | None) -> Any:
-    config = training.default_config(algorithm or "PPO", {})
-    if file:
-        text = read_file(file, "settings file")
-        if len(text) > _MAX_FILE_BYTES:
-            raise ConfigError(f"{file} is larger than 1 MiB, so it is no settings file")
-        try:
-            settings = parse_json(text) if file.lower().endswith(".json") else parse_yaml(text)
-        except (yaml.YAMLError, ValueError, RecursionError) as error:
-            raise ConfigError(f"{file} is unreadable: {error}") from None
-        if settings is None:
-            raise ConfigError(f"{file} holds no settings")
-        apply_settings(config, settings, file)
-    config.environment(env_config=env_config)
-    if seed is not None:
-        config.debugging(seed=seed)
-    return config
-
-
-def _train(algorithm: Any, run: Path, stop: Stop, save_every_s: float) -> None:
-    saved_at, saved_iteration, checkpoint = time.monotonic(), algorithm.iteration, None
-
-    def save() -> None:
-        nonlocal saved_at, saved_iteration, checkpoint
-        checkpoint = training.save_checkpoint(algorithm, run)
-        saved_at, saved_iteration = time.monotonic(), algorithm.iteration
-        with contextlib.suppress(FileNotFoundError):
-            plot_curve(run)
-
-    steps = algorithm.metrics.peek(("env_runners", "num_env_steps_sampled_lifetime"), default=0)
-    if stop.is_behind(steps, algorithm.iteration):
-        return click.echo(
-            f"nothing to do: the run is already at iteration {algorithm.iteration}, and {steps:,.0f} steps"
+def _run_folder(target: str, out: str | None, checkpoint: Path | None) -> RunFolder:
+    if out and re.match(r"[a-zA-Z][\w+.-]+://", out):
+        raise ConfigError(
+            f"--out must be a folder on this machine, not {out}; mount that storage, or copy the run there"
         )
+    own = checkpoint.parent if checkpoint and (checkpoint.parent / LATEST).exists() else None
+    name = re.sub(r"\W+", "-", target.rpartition("://")[2].partition("?")[0])[:40]
+    path = Path(out).expanduser() if out else own or Path("runs", f"{name}-{time.strftime('%Y%m%d-%H%M%S')}")
+    if not (out or own):
+        try:
+            return RunFolder(path, is_resumed=False)
+        except ConfigError:  # Another trainer started in the same second.
+            path = path.with_name(f"{path.name}-{os.getpid()}")
+    return RunFolder(path, is_resumed=path.resolve() == own)
+
+
+def _names(settings: object) -> set[str]:
+    """The keys of a settings file, at its top and under the names of config methods."""
+    if not isinstance(settings, dict):
+        return set()
+    return {str(name) for section in (settings, *settings.values()) if isinstance(section, dict) for name in section}
+
+
+def _head_start(target: Settings, settings: object, probe: bool) -> HeadStart:
+    sets_counts = any(name.startswith(("num_env", "evaluation")) for name in _names(settings))
+    return HeadStart(
+        target, probe=probe, expected=lambda survey: 0 if sets_counts else expected_instances(target, survey)
+    )
+
+
+@contextlib.contextmanager
+def _loading_quickly() -> Iterator[None]:
+    """Imports make objects that last, and a fifth of their time would go on looking among those for garbage."""
+    gc.disable()
     try:
-        with Monitor(run, stop) as monitor:
-            while not monitor.report(algorithm.train()):
-                if time.monotonic() - saved_at >= save_every_s:
-                    save()
-    finally:  # Also after Ctrl-C or a fatal fault.
-        if algorithm.iteration > saved_iteration:
-            save()
-        if checkpoint:
-            click.echo(f"checkpoint: {checkpoint}")
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()

@@ -37,6 +37,10 @@ class SimulatorStartError(SimulatorError):
     """The simulator could not be imported or built."""
 
 
+class DivergenceError(RemoteSimError):
+    """Training has made the weights or the loss infinite, NaN or huge."""
+
+
 class InstanceLostError(RemoteSimError):
     """The instance is gone. The next reset takes another."""
 

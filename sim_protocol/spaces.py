@@ -17,6 +17,8 @@ from sim_protocol.v1 import simulator_pb2 as pb
 
 # The key of a multi-agent flag that speaks for the whole episode.
 EVERYONE = "__all__"
+# The key under which an observation or an info says which actions are legal.
+MASK_KEY = "action_mask"
 
 
 class OpaqueSpace(spaces.Space):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from time import perf_counter, process_time
 from typing import Any
 
@@ -16,6 +17,8 @@ from sim_protocol.v1.simulator_pb2 import Failure, Reply
 from sim_server.channel import Receipt, WorkerEnd
 
 _HOLD_S = 0.002
+# A call this long may have run a solver in a process of its own.
+_SOLVER_S = 0.002
 _COMPRESS_FROM_BYTES = 8 << 10
 _BLOCKS_BETWEEN_TRIES = 64
 
@@ -37,6 +40,7 @@ class Outbox:
         self.regions: dict[int, Region] = {}  # of the instances whose client has mapped theirs
         self._blocks_until_try = 0
         self._cpu_s = process_time()
+        self._children_cpu_s = 0.0
         self._reported: set[str] = set()
         self.reply, self.receipt = Reply(), Receipt.empty()
         self._batches: dict[tuple[Any, ...], _Batch] = {}
@@ -91,8 +95,11 @@ class Outbox:
         reply, receipt = self.reply, self.receipt
         for (_, is_reset, _), batch in self._batches.items():
             instances, cpu_before, self._cpu_s = batch.instances, self._cpu_s, process_time()
+            cpu_s = self._cpu_s - cpu_before
+            if batch.seconds[0] > _SOLVER_S:
+                cpu_s += self._take_children_cpu_s()
             results = reply.results.add(
-                instances=instances, form=batch.layout.form, seconds=batch.seconds, cpu_seconds=self._cpu_s - cpu_before
+                instances=instances, form=batch.layout.form, seconds=batch.seconds, cpu_seconds=cpu_s
             )
             block, size = batch.chunks, batch.layout.size * len(instances)
             region = self.regions.get(instances[0]) if len(instances) == 1 else None
@@ -114,6 +121,12 @@ class Outbox:
                 self._send(chunks)
             self._batches.clear()
             self.reply, self._bytes, self._due = Reply(), 0, 0.0
+
+    def _take_children_cpu_s(self) -> float:
+        times = os.times()
+        before = self._children_cpu_s
+        self._children_cpu_s = times.children_user + times.children_system
+        return self._children_cpu_s - before
 
     def report(self) -> None:
         """Tells the server of the steps that passed it by."""

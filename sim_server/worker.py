@@ -14,8 +14,9 @@ import tempfile
 import traceback
 from dataclasses import dataclass
 from time import perf_counter
-from typing import Any
+from typing import Any, Callable, ContextManager
 
+import gymnasium
 import numpy as np
 import psutil
 
@@ -26,11 +27,12 @@ from sim_protocol.lanes import LaneOffer
 from sim_protocol.limits import PROTOCOL_VERSION
 from sim_protocol.regions import Region
 from sim_protocol.rows import Rows, pack_value, unpack_value
-from sim_protocol.spaces import Spaces
+from sim_protocol.spaces import MASK_KEY, Spaces
 from sim_protocol.transport import keep_large_buffers
 from sim_protocol.v1 import simulator_pb2 as pb
 from sim_server import loading
 from sim_server.channel import SHARED_BYTES, WorkerEnd
+from sim_server.global_random import GlobalRandom
 from sim_server.janitor import SCRATCH_VARIABLE
 from sim_server.outbox import Outbox
 from sim_server.settings import Hosting
@@ -44,6 +46,8 @@ class _Instance:
     conformance: Conformance
     spaces: Spaces
     region: Region | None
+    read_mask: Callable[[], object] | None  # set if the client wants masks in the info
+    global_random: GlobalRandom | None
 
 
 def main(hosting: Hosting, connection: socket.socket, shared: Any, folder: str, number: int) -> None:
@@ -71,6 +75,7 @@ def main(hosting: Hosting, connection: socket.socket, shared: Any, folder: str, 
 def _isolate(folder: str, number: int) -> None:
     if sys.platform != "win32":
         os.setsid()
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     signal.signal(signal.SIGINT, signal.SIG_IGN if sys.platform == "win32" else signal.SIG_DFL)
     # Unwinds a running step, so that close() can still hand a licence back.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
@@ -134,7 +139,11 @@ class _Worker:
         self._outbox.may_compress = opening.accepts_lz4
         try:
             init = {**self._hosting.init, **(unpack_value(opening.setup.init) or {})}
-            env, spaces = loading.build(self._hosting.simulator, init, opening.setup.render_mode)
+            global_random = None
+            if opening.HasField("global_seed"):
+                global_random = GlobalRandom(opening.global_seed, is_packed=self._hosting.per_process > 1)
+            with _generators_of(global_random):
+                env, spaces = loading.build(self._hosting.simulator, init, opening.setup.render_mode)
             description = self._describe(env, spaces.pack())
             region = None if opening.accepts_lz4 else Region.for_space(spaces.observation)
             if opening.wants_lane and not self._lane_key and hasattr(os, "memfd_create"):
@@ -144,7 +153,8 @@ class _Worker:
             return
         # Shared between equal instances, so that their results batch together.
         conformance = self._conformances.setdefault(description.spaces.SerializeToString(), Conformance(spaces))
-        self.instances[opening.instance] = _Instance(env, conformance, spaces, region)
+        read_mask = _mask_method(env) if opening.wants_masks and not spaces.multi_agent else None
+        self.instances[opening.instance] = _Instance(env, conformance, spaces, region, read_mask, global_random)
         self._outbox.reply.opened.add(
             instance=opening.instance,
             description=description,
@@ -171,6 +181,7 @@ class _Worker:
             recycle_after=self._hosting.recycle_after,
             process_memory_bytes=psutil.Process().memory_full_info().uss if is_first else 0,
             per_process=self._hosting.per_process,
+            has_action_masks=_mask_method(env) is not None,
         )
 
     def _reset(self, reset: pb.Reset) -> None:
@@ -183,8 +194,13 @@ class _Worker:
             self._outbox.regions[reset.instance] = instance.region
         try:
             seed = reset.seed if reset.HasField("seed") else None
-            outcome = instance.env.reset(seed=seed, options=unpack_value(reset.options))
+            if instance.global_random and seed is not None:
+                instance.global_random.seed(seed)
+            with _generators_of(instance.global_random):
+                outcome = instance.env.reset(seed=seed, options=unpack_value(reset.options))
             observation, info = _expect(outcome, "reset", "observation", "info")
+            if instance.read_mask:
+                info = _with_mask(info, instance.read_mask())
             nothing = ({}, {}, {}) if instance.spaces.multi_agent else (0.0, False, False)
             self._outbox.add_result(reset.instance, (observation, *nothing, info), True, began, instance.conformance)
         except Exception as error:
@@ -209,11 +225,18 @@ class _Worker:
                     instance.conformance.check_actions(rows)
                     checked = instance.conformance
                 began = perf_counter()
-                result = instance.env.step(action)
+                if instance.global_random:
+                    with instance.global_random.applied():
+                        result = instance.env.step(action)
+                else:
+                    result = instance.env.step(action)
                 if type(result) is not tuple or len(result) != 5:
                     result = _expect(result, "step", "observation", "reward", "terminated", "truncated", "info")
                 if instance.spaces.ends_episode(result):
                     outbox.receipt.in_episode[number] = False
+                # An episode that is only truncated needs its last mask too, for the value of that state.
+                if instance.read_mask and not result[2]:
+                    result = (*result[:4], _with_mask(result[4], instance.read_mask()))
                 outbox.add_result(number, result, False, began, instance.conformance)
             except Exception as error:
                 self._fail(number, error)
@@ -233,6 +256,26 @@ class _Worker:
         self._outbox.add_failure(instance, cause, _explain(error))
 
 
+def _generators_of(global_random: GlobalRandom | None) -> ContextManager[None]:
+    return global_random.applied() if global_random else contextlib.nullcontext()
+
+
+def _mask_method(env: gymnasium.Env) -> Callable[[], object] | None:
+    """The simulator's `action_masks`, under however many wrappers."""
+    with contextlib.suppress(AttributeError):
+        found = _attribute(env, "action_masks")
+        return found if callable(found) else None
+    return None
+
+
+def _with_mask(info: dict[str, object] | None, mask: object) -> dict[str, object]:
+    return {**(info or {}), MASK_KEY: mask}
+
+
+def _attribute(env: gymnasium.Env, name: str) -> object:
+    return env.get_wrapper_attr(name) if hasattr(env, "get_wrapper_attr") else getattr(env, name)
+
+
 def _run_call(env: Any, call: pb.Call) -> Any:
     name = call.name
     if not name.isidentifier() or name.startswith("_") or name in ("reset", "step", "close"):
@@ -244,7 +287,7 @@ def _run_call(env: Any, call: pb.Call) -> Any:
         else:
             setattr(getattr(env, "unwrapped", env), name, value)
         return None
-    found = env.get_wrapper_attr(name) if hasattr(env, "get_wrapper_attr") else getattr(env, name)
+    found = _attribute(env, name)
     positional, named = unpack_value(call.arguments) or ((), {})
     return found(*positional, **named) if callable(found) else found
 

@@ -55,7 +55,7 @@ class Move(Action):
     value: Any
 
 
-class View(Observation):
+class PolicySpaces(Observation):
     value: Any = None
     info: Any = None
 
@@ -66,12 +66,12 @@ class Hosted(Environment):
 
     def reset(self, **arguments):
         self.simulator = Simulator()
-        return View()
+        return PolicySpaces()
 
     def step(self, action, **arguments):
         value = np.array(action.value, np.float32) if isinstance(action.value, list) else action.value
         observation, reward, terminated, truncated, info = self.simulator.step(value)
-        return View(
+        return PolicySpaces(
             value=_to_json(observation), info=_to_json(info), reward=float(reward), done=terminated or truncated
         )
 
@@ -81,7 +81,7 @@ class Hosted(Environment):
 
 if __name__ == "__main__":
     listener = socket.create_server((sys.argv[2], 0))
-    app = create_fastapi_app(Hosted, Move, View, max_concurrent_envs=256)
+    app = create_fastapi_app(Hosted, Move, PolicySpaces, max_concurrent_envs=256)
     settings = uvicorn.Config(
         app, loop="uvloop", log_level="error", ws_per_message_deflate=sys.argv[3] == "deflate", ws_ping_interval=None
     )

@@ -19,4 +19,4 @@ def set_reset_options(algorithm: Any, options: dict[str, Any] | None, *, evaluat
     if not hasattr(group, "remote_sim"):
         raise ConfigError("this needs an algorithm built from `autoconfigure(config)`, with runners of that kind")
     pack_value(options, "options")  # So that a bad value fails here, not in a runner.
-    group.remote_sim.memory.reset_options = copy.deepcopy(options)
+    group.remote_sim.state.reset_options = copy.deepcopy(options)

@@ -1,155 +1,122 @@
-"""The driver's side of the runners: it briefs them, and raises the errors that RLlib would only log."""
+"""The callback that ties an algorithm to its runners. Checkpoints name it."""
 
 from __future__ import annotations
 
-import contextlib
-import functools
-import itertools
-import traceback
-from typing import Any, Callable, Iterator, NamedTuple
+import time
+from typing import Any
 
-import ray
+from ray.rllib.algorithms.algorithm import Algorithm
+from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.callbacks.callbacks import RLlibCallback
+from ray.rllib.core import COMPONENT_ENV_TO_MODULE_CONNECTOR, COMPONENT_MODULE_TO_ENV_CONNECTOR
 from ray.rllib.utils.metrics import ENV_RUNNER_RESULTS, EVALUATION_RESULTS
 
-from bridge.rllib.autoconfig.replicas import scale_back
-from bridge.rllib.plan import Style, max_seeds_per_call, plan_of, steps_in_round, style_of
-from bridge.rllib.runner import DriverState
+from bridge.rllib.learning import replay
+from bridge.rllib.learning.ppo import QuickPPOLearner
+from bridge.rllib.learning.threads import ThreadLimit, is_large
+from bridge.rllib.plan import Style, plan_of, style_of
+from bridge.rllib.sampling.group_hooks import RunnerGroupHooks
 from bridge.rllib.sampling.metrics import RESULTS_KEY
-from bridge.rllib.sampling.quota import start_tally
-from bridge.rllib.sampling.seeds import Seeds
-from sim_protocol.errors import RemoteSimError
-
-_STOP_S = 10.0
-_LATE_S = 30.0
-_SAMPLING_METHODS = ("sample", "sample_get_state_and_metrics")
 
 
 class RemoteSimCallback(RLlibCallback):
     """`autoconfigure` puts this before the user's callbacks."""
 
-    def on_algorithm_init(self, *, algorithm: Any, **kwargs: Any) -> None:
+    def on_algorithm_init(self, *, algorithm: Algorithm, **kwargs: object) -> None:
+        self._evaluation_s = 0.0
+        self._is_first_iteration = True
+        hooks = []
         for group, config in (
             (algorithm.env_runner_group, algorithm.config),
             (algorithm.eval_env_runner_group, algorithm.evaluation_config),
         ):
             if group is not None:
                 group.remote_sim = RunnerGroupHooks(group, config)
+                hooks.append(group.remote_sim)
+        _save_run_states(algorithm, hooks)
         if algorithm.env_runner_group is not None:
-            algorithm.training_step = algorithm.env_runner_group.remote_sim.guard()(algorithm.training_step)
+            _wrap_training(algorithm)
 
-    def on_train_result(self, *, algorithm: Any, result: Any, **kwargs: Any) -> None:
-        for section, config in (
-            (result, algorithm.config),
-            (result.get(EVALUATION_RESULTS, {}), algorithm.evaluation_config),
-        ):
-            own = section.get(ENV_RUNNER_RESULTS, {}).get(RESULTS_KEY)
-            if own and own["runner_s"] > 0:
-                own["utilisation"] = min(own["simulator_busy_s"] / max(own["simulator_held_s"], 1e-9), 1.0)
-                own["instances"] = own["simulator_held_s"] / own["runner_s"] * (config.num_env_runners or 1)
-                own["lost_share"] = own["episodes_lost"] / max(own["episodes_lost"] + own["episodes_finished"], 1)
+    def on_evaluate_start(self, *, algorithm: Algorithm, **kwargs: object) -> None:
+        self._evaluation_began = time.monotonic()
+        group, config = algorithm.eval_env_runner_group, algorithm.evaluation_config
+        if group is None:
+            return
+        if config.evaluation_force_reset_envs_before_iteration:
+            group.remote_sim.state.restart()
+        if group.local_env_runner and not group.num_remote_env_runners() and config.broadcast_env_runner_states:
+            # RLlib gives the trained state of connectors, such as a MeanStdFilter, only to remote runners.
+            trained = algorithm.env_runner
+            to_module = trained._env_to_module if trained else algorithm.env_to_module_connector
+            to_env = trained._module_to_env if trained else algorithm.module_to_env_connector
+            group.local_env_runner.set_state(
+                {
+                    COMPONENT_ENV_TO_MODULE_CONNECTOR: to_module.get_state(),
+                    COMPONENT_MODULE_TO_ENV_CONNECTOR: to_env.get_state(),
+                }
+            )
 
+    def on_evaluate_end(self, *, algorithm: Algorithm, **kwargs: object) -> None:
+        if not algorithm.config.evaluation_parallel_to_training:
+            self._evaluation_s += time.monotonic() - self._evaluation_began
 
-class _Report(NamedTuple):
-    result: Any
-    error: RemoteSimError | None
-    seed_floor: int
-    steps: int
-
-
-class _Memory:
-    """Stands in for a local runner, which otherwise holds these."""
-
-    def __init__(self, config: Any) -> None:
-        self.seeds = Seeds(config.seed, 0, config.num_env_runners + 1, is_evaluation=config.in_evaluation)
-        self.reset_options = config.env_config.get("reset_options")
-        self.interruptions = 0
-
-
-class RunnerGroupHooks:
-    """Wraps the calls that one group makes to its runners. RLlib has no hook inside its sampling loops."""
-
-    def __init__(self, group: Any, config: Any) -> None:
-        self._group, self._config = group, config
-        self.memory = group.local_env_runner or _Memory(config)
-        self._tally = start_tally() if config.num_env_runners > 1 and not config.in_evaluation else None
-        if self._tally:  # A runner's time must not run while this starts.
-            ray.get(self._tally.seconds_since_working.remote())
-        self._sample_timeouts = {config.sample_timeout_s, config.evaluation_sample_timeout_s} - {None, 0}
-        self._rounds, self._delivered = itertools.count(), 0
-        self._foreach = group.foreach_env_runner
-        group.foreach_env_runner = functools.partial(self._call, self._foreach)
-        group.foreach_env_runner_async_fetch_ready = functools.partial(
-            self._call, group.foreach_env_runner_async_fetch_ready
-        )
-        group.stop = self._stop
-
-    @contextlib.contextmanager
-    def guard(self) -> Iterator[None]:
-        """A training step that is cut short may drop a sample, and a replay buffer refuses what follows it."""
-        try:
-            yield
-        except BaseException:
-            self.memory.interruptions += 1
-            self._delivered = 0
-            raise
-
-    def _call(self, original: Callable[..., Any], func: Any, *args: Any, **kwargs: Any) -> Any:
-        if kwargs.get("return_obj_refs") or not (callable(func) or func in _SAMPLING_METHODS):
-            return original(func, *args, **kwargs)
-        memory, seeds, before = self.memory, self.memory.seeds, self._delivered
-        briefing = DriverState(
-            next(self._rounds), before, self._tally, seeds.floor, memory.reset_options, memory.interruptions
-        )
-        if kwargs.get("timeout_seconds") in self._sample_timeouts:
-            # Runners return before the timeout. On a loaded machine, what is only late must not be dropped.
-            kwargs["timeout_seconds"] += _LATE_S
-        healthy = self._group.num_healthy_remote_workers()
-        outcomes = original(functools.partial(_call_runner, func, briefing), *args, **kwargs)
-        if self._group.num_healthy_remote_workers() < healthy:
-            seeds.skip_lost(max_seeds_per_call(self._config))
-        has_ids = kwargs.get("return_actor_ids")
-        reports = [outcome[1] if has_ids else outcome for outcome in outcomes]
-        for report in reports:
-            if isinstance(report, _Report):
-                seeds.continue_from(max(report.seed_floor, seeds.floor))
-                self._delivered += report.steps
-                if report.error:
-                    self._delivered = 0
-                    raise report.error
-        style, goal = style_of(self._config), steps_in_round(self._config)
-        if style is Style.REPLAY:  # A round has a fixed number of updates, so its surplus counts against the next.
-            self._delivered = max(self._delivered - goal, 0) if self._delivered > before else before
-        elif not reports or style is Style.STREAM or self._delivered >= goal:
-            self._delivered = 0
-        results = [report.result if isinstance(report, _Report) else report for report in reports]
-        return [(outcome[0], result) for outcome, result in zip(outcomes, results)] if has_ids else results
-
-    def _stop(self) -> None:
-        """As RLlib's, with a deadline. A runner that is then killed frees its instances all the same."""
-        try:
-            with contextlib.suppress(ray.exceptions.RayError):
-                self._foreach(lambda runner: runner.stop(), healthy_only=False, timeout_seconds=_STOP_S)
-        finally:
-            self._group._worker_manager.clear()
-            if self._tally:
-                ray.kill(self._tally)
-            if not self._config.in_evaluation:
-                scale_back(plan_of(self._config).get("scaling", ""))
+    def on_train_result(self, *, algorithm: Algorithm, result: dict[str, Any], **kwargs: object) -> None:
+        _add_shares(result.get(EVALUATION_RESULTS, {}), algorithm.evaluation_config)
+        own = result.get(ENV_RUNNER_RESULTS, {}).get(RESULTS_KEY)
+        if own and own["runner_s"] > 0:
+            if self._is_first_iteration:  # A runner's clock has only run up to its last sample.
+                whole_s = max(result["time_this_iter_s"] * (algorithm.config.num_env_runners or 1), own["runner_s"])
+                own["simulator_held_s"] *= whole_s / own["runner_s"]
+                own["runner_s"] = whole_s
+            _add_shares(result, algorithm.config)
+            own["evaluation_s"] = self._evaluation_s
+            own["episodes_in_mean"] = algorithm.env_runner_group.remote_sim.write_returns(result[ENV_RUNNER_RESULTS])
+        self._evaluation_s = 0.0
+        self._is_first_iteration = False
 
 
-def _call_runner(func: Any, briefing: DriverState, runner: Any, /, *args: Any, **kwargs: Any) -> Any:
-    call = getattr(runner, func) if isinstance(func, str) else functools.partial(func, runner)
-    if not runner.worker_index:
-        return call(*args, **kwargs)
-    runner.brief(briefing)
-    result = error = None
-    try:
-        result = call(*args, **kwargs)
-    except RemoteSimError as raised:
-        error = raised
-    except Exception:
-        if runner.has_sampled:  # RLlib restarts the runner. If the fault persists, it then ends up below.
-            raise
-        error = RemoteSimError(f"env runner {runner.worker_index} failed:\n{traceback.format_exc()}")
-    return _Report(result, error, runner.seeds.floor, runner.steps_delivered)
+def _add_shares(section: dict[str, Any], config: AlgorithmConfig) -> None:
+    own = section.get(ENV_RUNNER_RESULTS, {}).get(RESULTS_KEY)
+    if own and own["runner_s"] > 0:
+        own["utilisation"] = min(own["simulator_busy_s"] / max(own["simulator_held_s"], 1e-9), 1.0)
+        own["instances"] = own["simulator_held_s"] / own["runner_s"] * (config.num_env_runners or 1)
+        own["lost_share"] = own["episodes_lost"] / max(own["episodes_lost"] + own["episodes_finished"], 1)
+
+
+def _wrap_training(algorithm: Algorithm) -> None:
+    config, hooks = algorithm.config, algorithm.env_runner_group.remote_sim
+    learner = algorithm.learner_group._learner  # None if it is remote
+    if isinstance(learner, QuickPPOLearner) and not config.num_env_runners:
+        learner.meanwhile = algorithm.env_runner.sample_meanwhile
+    if style_of(config) is Style.REPLAY:
+        replay.spread_updates_over_round(algorithm)
+        if "fitting" in plan_of(config):
+            replay.replay_infos(algorithm)
+    # Sums come out differently for each count of threads, so a run that is to repeat keeps one.
+    is_repeatable = bool(config.env_config.get("lockstep"))
+    threads = ThreadLimit(may_grow=bool(learner) and any(map(is_large, learner.module.values())) and not is_repeatable)
+    training_step = algorithm.training_step
+
+    def guarded_training_step() -> None:
+        threads.adjust()
+        with hooks.guard():
+            return training_step()
+
+    algorithm.training_step = guarded_training_step
+
+
+def _save_run_states(algorithm: Algorithm, hooks: list[RunnerGroupHooks]) -> None:
+    """Puts the seeds and scenarios into the algorithm's own state, since it may have no local runner."""
+    get_state, set_state = algorithm.get_state, algorithm.set_state
+
+    def get_whole_state(*args: object, **kwargs: object) -> dict[str, Any]:
+        return {**get_state(*args, **kwargs), RESULTS_KEY: [own.state.save() for own in hooks]}
+
+    def set_whole_state(state: dict[str, Any]) -> None:
+        set_state(state)
+        for saved in state.get(RESULTS_KEY, ()):
+            for own in hooks:
+                own.state.load(saved)
+
+    algorithm.get_state = get_whole_state
+    algorithm.set_state = set_whole_state

@@ -8,58 +8,114 @@ from __future__ import annotations
 
 import base64
 import enum
-from typing import Any
+import math
+from typing import TypedDict
 
+from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.algorithms.dqn import DQNConfig
 from ray.rllib.algorithms.impala import IMPALAConfig
 from ray.rllib.algorithms.sac import SACConfig
 
+from bridge.rllib.recording.spaces import Fitting
 from bridge.settings import Settings
 from sim_protocol.errors import ConfigError
 from sim_protocol.v1 import simulator_pb2 as pb
 
-FORMAT = 1
+FORMAT = 2
+ENVS = "num_envs_per_env_runner"
+
+
+class Plan(TypedDict, total=False):
+    """Format 1 has only the keys up to `chosen`."""
+
+    format: int
+    description: str  # a serialized Description, in base64
+    init: str  # the `repr` of the constructor arguments that it was described with
+    scaling: str  # the ticket of a scaled Kubernetes Deployment
+    chosen: dict[str, object]  # the settings that `autoconfigure` made, and makes anew when it is called again
+    target: str  # that was described
+    fitting: Fitting  # set for the default model
+    needs_mask: bool  # a mask comes with the info, so a policy must be given one
+    step_s: float | None  # as probed
+    most_envs: int  # how far a runner may raise its count of instances
 
 
 class Style(enum.Enum):
+    """How an algorithm asks for samples."""
+
     BATCH = "rounds that fill one train batch (PPO)"
     STREAM = "calls of a fixed size, without waiting for other runners (APPO, IMPALA)"
     REPLAY = "short rounds that feed a replay buffer (DQN, SAC)"
 
 
-def style_of(config: Any) -> Style:
+def style_of(config: AlgorithmConfig) -> Style:
+    """The style of a config's algorithm."""
     if isinstance(config, IMPALAConfig):
         return Style.STREAM
     return Style.REPLAY if isinstance(config, (DQNConfig, SACConfig)) else Style.BATCH
 
 
-def steps_in_round(config: Any) -> int:
+def steps_in_round(config: AlgorithmConfig) -> int:
     """What all runners together collect in one round."""
-    if config.rollout_fragment_length == "auto" and style_of(config) is Style.BATCH:
+    style = style_of(config)
+    if config.rollout_fragment_length == "auto" and style is Style.BATCH:
         return int(config.total_train_batch_size)
-    return int(config.get_rollout_fragment_length() * config.num_envs_per_env_runner * (config.num_env_runners or 1))
+    each = config.get_rollout_fragment_length() * config.num_envs_per_env_runner
+    if style is Style.STREAM and is_chosen(config, "rollout_fragment_length"):
+        # RLlib joins whole calls until they reach the batch, so each brings an equal share of it.
+        batch = config.total_train_batch_size
+        if config.num_aggregator_actors_per_learner:
+            batch = config.train_batch_size_per_learner
+        each = math.ceil(batch / math.ceil(batch / each))
+    return int(each * (config.num_env_runners or 1))
 
 
-def max_seeds_per_call(config: Any) -> int:
-    """What a runner can draw in one call, and so take to its grave."""
-    return steps_in_round(config) + 2 * int(config.num_envs_per_env_runner)
+def is_chosen(config: AlgorithmConfig, name: str) -> bool:
+    """Whether a setting still has the value that `autoconfigure` gave it."""
+    chosen = plan_of(config).get("chosen", {})
+    return name in chosen and chosen[name] == getattr(config, name)
 
 
-def plan_of(config: Any) -> dict[str, Any]:
-    plan: dict[str, Any] = getattr(config, "remote_sim", None) or {}
+def most_envs(config: AlgorithmConfig) -> int:
+    """The most instances that one runner may come to hold."""
+    may_grow = is_chosen(config, ENVS) and not config.in_evaluation
+    return int(max(config.num_envs_per_env_runner, plan_of(config).get("most_envs", 0) if may_grow else 0))
+
+
+def max_seeds_per_call(config: AlgorithmConfig) -> int:
+    """The most episode seeds that one runner can use in one `sample()`.
+
+    If a runner dies before it reports, the driver skips this many, so that no seed repeats.
+    """
+    return steps_in_round(config) + 2 * most_envs(config)
+
+
+def plan_of(config: AlgorithmConfig) -> Plan:
+    """A config's plan, which is empty before `autoconfigure`."""
+    plan: Plan = getattr(config, "remote_sim", None) or {}
     if plan.get("format", FORMAT) > FORMAT:
         raise ConfigError("this config or checkpoint was made by a newer remote-sim; upgrade to open it")
     return plan
 
 
-def store_description(config: Any, settings: Settings, description: pb.Description) -> None:
-    text = base64.b64encode(description.SerializeToString()).decode()
-    config.remote_sim = {**plan_of(config), "format": FORMAT, "description": text, "init": repr(settings.init)}
+def update_plan(config: AlgorithmConfig, changes: Plan) -> None:
+    """Gives a config a new plan with those changes."""
+    config.remote_sim = {**plan_of(config), **changes, "format": FORMAT}
 
 
-def stored_description(config: Any, settings: Settings | None = None) -> pb.Description | None:
-    """None if `settings` has another `init`, since spaces may depend on it."""
+def store_description(config: AlgorithmConfig, settings: Settings, description: pb.Description) -> None:
+    """Keeps a description in the plan, without the load, which is only true for a moment."""
+    lasting = pb.Description.FromString(description.SerializeToString())
+    lasting.ClearField("load")
+    text = base64.b64encode(lasting.SerializeToString()).decode()
+    update_plan(config, {"description": text, "init": repr(settings.init), "target": settings.target})
+
+
+def stored_description(config: AlgorithmConfig, settings: Settings | None = None) -> pb.Description | None:
+    """The plan's description. None if `settings` has another target or `init`, since spaces depend on them."""
     plan = plan_of(config)
-    if not plan or (settings and plan["init"] != repr(settings.init)):
+    if "description" not in plan:
+        return None
+    if settings and (plan["init"] != repr(settings.init) or plan.get("target", settings.target) != settings.target):
         return None
     return pb.Description.FromString(base64.b64decode(plan["description"]))

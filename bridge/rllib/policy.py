@@ -2,41 +2,54 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
 from ray.rllib import core
 
 from bridge.batch import Batch
-from bridge.rllib.autoconfig.probe import quiet_copy
-from bridge.rllib.checkpoints import find_checkpoint, load_config, spaces_of
+from bridge.masks import has_choices
+from bridge.rllib.autoconfig.probe import offline_runner
+from bridge.rllib.checkpoints import last_reset_options, load_config, spaces_of
+from bridge.rllib.plan import plan_of
 from bridge.rllib.recording.base import Mode
-from bridge.rllib.recording.live import LiveRecorder, MultiAgentRecorder
-from bridge.rllib.recording.spaces import PolicySpaces
+from bridge.rllib.recording.spaces import Nested
+from bridge.rllib.runs.run_folder import find_checkpoint
 from bridge.slots import Result
 from sim_protocol.conform import Conformance
+from sim_protocol.errors import InvalidValueError
+from sim_protocol.flatten import prune
 from sim_protocol.rows import Rows
+from sim_protocol.spaces import MASK_KEY
 
 _STEPS_KEPT = 256
 
 
 class Policy:
-    """Maps a simulator's raw observation to its raw action. Call `reset` before each episode."""
+    """Maps a simulator's raw observation to its raw action. Call `reset` before each episode.
 
-    def __init__(self, checkpoint: Any, explore: bool) -> None:
+    Attributes:
+        spaces: the simulator's spaces.
+        env_config: the run's, with the `reset_options` that training had last.
+        obeys_masks: whether it keeps to an action mask, if it is given one.
+    """
+
+    def __init__(self, checkpoint: str | os.PathLike[str], explore: bool) -> None:
         folder = find_checkpoint(checkpoint)
-        config = quiet_copy(load_config(folder))
-        self.spaces, self.env_config = spaces_of(config), dict(config.env_config)
-        self._view, self._conformance = PolicySpaces(self.spaces), Conformance(self.spaces)
+        config = load_config(folder, for_training=False)
+        self.spaces = spaces_of(config)
+        self.env_config = {**config.env_config, "reset_options": last_reset_options(folder, config)}
+        self._needs_mask = plan_of(config).get("needs_mask", False)
+        self._conformance = Conformance(self.spaces)
         self._mode = Mode(explore=explore, random_actions=False)
-        # A local runner that has remote ones beside it never connects.
-        config.num_env_runners, config.create_env_on_local_worker = 1, True
-        self._runner = runner = config.env_runner_cls(config=config, worker_index=0)
+        self._runner = runner = offline_runner(config, slots=1)
+        self.obeys_masks: bool = runner.obeys_masks
 
         modules = folder / core.COMPONENT_LEARNER_GROUP / core.COMPONENT_LEARNER / core.COMPONENT_RL_MODULE
         by_id = dict(runner.module.items()) if config.is_multi_agent else {core.DEFAULT_MODULE_ID: runner.module}
         for module_id, module in by_id.items():
             module.restore_from_path(modules / module_id)
-        parent = folder / core.COMPONENT_ENV_RUNNER if config.create_local_env_runner else folder
+        parent = folder / core.COMPONENT_ENV_RUNNER if (folder / core.COMPONENT_ENV_RUNNER).is_dir() else folder
         runner._env_to_module.restore_from_path(parent / core.COMPONENT_ENV_TO_MODULE_CONNECTOR)
         runner._module_to_env.restore_from_path(parent / core.COMPONENT_MODULE_TO_ENV_CONNECTOR)
         for connector in runner._env_to_module.connectors:
@@ -46,20 +59,42 @@ class Policy:
 
     def reset(self) -> None:
         """Forgets the episode so far: recurrent state, and stacked frames."""
-        self._recorder = (MultiAgentRecorder if self.spaces.multi_agent else LiveRecorder)(self._runner, self._view)
+        self._recorder = self._runner.make_recorder()
         self._recorder.begin(0, 0)
         self._steps = 0
 
-    def __call__(self, observation: Any, reward: Any = 0.0) -> Any:
-        """`reward` is the previous step's, and matters only to connectors that pass it to the model.
+    def __call__(
+        self,
+        observation: Nested,
+        reward: float | dict[Any, float] = 0.0,
+        *,
+        info: dict[Any, Any] | None = None,
+        action_mask: Nested = None,
+    ) -> Nested:
+        """Chooses an action. With several agents, each argument is keyed by agent, for those that are to act.
 
-        With several agents, give the observations of those that are to act, keyed by agent.
+        Args:
+            observation: as the simulator gave it.
+            reward: the previous step's. It matters only to connectors that pass it to the model.
+            info: the one that came with the observation. It matters to such connectors, or if it has an action mask.
+            action_mask: what the simulator's `action_masks()` returns.
+
+        Raises:
+            InvalidValueError: if the observation does not fit its space, or a mask is needed and missing.
         """
-        flag: Any = False
+        info = prune(info or {}, "info", {})
+        flag: object = False
         if self.spaces.multi_agent:
             rewards = reward if isinstance(reward, dict) else {}
-            reward, flag = {agent: rewards.get(agent, 0.0) for agent in observation}, {}
-        result = Result.made_up(0, (observation, reward, flag, flag, {}), is_reset=not self._steps)
+            reward = {agent: rewards.get(agent, 0.0) for agent in observation}
+            info = {
+                agent: self._with_mask(info.get(agent), (action_mask or {}).get(agent), self.spaces.action.get(agent))
+                for agent in observation
+            }
+            flag = {}
+        else:
+            info = self._with_mask(info, action_mask, self.spaces.action)
+        result = Result.made_up(0, (observation, reward, flag, flag, info), is_reset=not self._steps)
         self._conformance.check_results(Rows(result.layout, result.row, 1))
         self._recorder.observe([result], Batch([result]), (), self._mode)
         [(_, actions)] = self._recorder.act(self._mode, 2**62)
@@ -69,7 +104,24 @@ class Policy:
             self._runner.metrics.reduce()
         return actions.values()[0]
 
+    def _with_mask(self, info: dict[str, object] | None, mask: Nested, actions: Any) -> dict[str, object]:
+        if mask is not None:
+            return {**(info or {}), MASK_KEY: mask}
+        if self._needs_mask and not info and has_choices(actions):
+            raise InvalidValueError(
+                "this policy was trained with action masks; pass `info=info`, or `action_mask=env.action_masks()`"
+            )
+        return info or {}
 
-def load_policy(checkpoint: Any, *, explore: bool = False) -> Policy:
-    """Loads a checkpoint with the flattening, normalisation, state and action scaling of its training."""
+
+def load_policy(checkpoint: str | os.PathLike[str], *, explore: bool = False) -> Policy:
+    """Loads a checkpoint with the flattening, normalisation, masks, state and action scaling of its training.
+
+    Args:
+        checkpoint: a checkpoint, a Tune `Checkpoint`, a run's folder, or a run's `best`.
+        explore: whether to sample actions, as in training, instead of taking the likeliest.
+
+    Raises:
+        ConfigError: if there is no such checkpoint, or its model or connectors need code that is missing.
+    """
     return Policy(checkpoint, explore)

@@ -1,39 +1,35 @@
-"""The RLlib env runner that never waits for a straggler."""
+"""The RLlib env runners that never wait for a straggler. Checkpoints name these classes."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import math
-import time
 import uuid
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
+from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.callbacks.callbacks import RLlibCallback
 from ray.rllib.callbacks.utils import make_callback
 from ray.rllib.env.env_context import EnvContext
 from ray.rllib.env.multi_agent_env_runner import MultiAgentEnvRunner
 from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 
+from bridge.fitting import leaves
+from bridge.head_start import take_started
+from bridge.masks import has_choices
 from bridge.pool import Pool
-from bridge.rllib.plan import (
-    FORMAT,
-    Style,
-    max_seeds_per_call,
-    plan_of,
-    steps_in_round,
-    stored_description,
-    style_of,
-)
-from bridge.rllib.recording.base import LOST, SEED, Mode, Recorder
+from bridge.rllib.compat import is_stock_pipeline
+from bridge.rllib.learning.threads import ThreadLimit
+from bridge.rllib.plan import Style, max_seeds_per_call, most_envs, plan_of, stored_description, style_of
+from bridge.rllib.recording.base import Chunk, Mode, Recorder
 from bridge.rllib.recording.columns import ColumnRecorder, only_flattens
-from bridge.rllib.recording.live import LiveRecorder, MultiAgentRecorder
+from bridge.rllib.recording.live import LiveRecorder
+from bridge.rllib.recording.multi_agent import MultiAgentRecorder
 from bridge.rllib.recording.spaces import PolicySpaces
-from bridge.rllib.sampling.failures import FailurePolicy
-from bridge.rllib.sampling.loop import SamplingLoop
-from bridge.rllib.sampling.metrics import RESULTS_KEY, EpisodeMetrics
-from bridge.rllib.sampling.quota import Quota
-from bridge.rllib.sampling.seeds import Seeds
+from bridge.rllib.sampling.metrics import RESULTS_KEY, Outcome
+from bridge.rllib.sampling.run_state import DriverState, RunState
+from bridge.rllib.sampling.sampler import Request, Sampler
 from bridge.settings import Settings
 from sim_protocol.errors import ConfigError, RemoteSimError
 from sim_protocol.spaces import Spaces
@@ -42,51 +38,42 @@ from sim_protocol.v1 import simulator_pb2 as pb
 _SHARE_OF_TIMEOUT = 0.8
 _EPISODE_CALLBACKS = ("on_episode_created", "on_episode_start", "on_episode_step", "on_episode_end")
 
-
-class DriverState(NamedTuple):
-    """What the driver tells a remote runner with each call. A restarted runner thus misses nothing."""
-
-    round_number: int
-    steps_delivered: int  # towards this round's goal, by earlier rounds
-    tally: Any
-    seed_floor: int
-    reset_options: Any
-    interruptions: int
+if TYPE_CHECKING:
+    from ray.rllib.env.env_runner import EnvRunner as _StockRunner
+else:
+    _StockRunner = object
 
 
-class _Runner:
+class _Runner(_StockRunner):
     """Replaces the stepping of a stock runner. Its weights, connectors and checkpoints stay."""
 
-    config: Any
-    metrics: Any
-    module: Any
-    worker_index: Any
-    num_env_steps_sampled_lifetime: int
-
-    def __init__(self, *, config: Any, **kwargs: Any) -> None:
+    def __init__(self, *, config: AlgorithmConfig, **kwargs: Any) -> None:
         if config.is_multi_agent != isinstance(self, MultiAgentEnvRunner):
             raise ConfigError("this runner does not fit the config's agents; let `autoconfigure` choose it")
         self._settings = Settings.parse(config.env_config)
         self._pool: Pool | None = None
-        self._loop: SamplingLoop | None = None
-        self._ledger = EpisodeMetrics(self)
-        self._held: dict[int, Any] = {}  # finished, but after one that is not
-        self._situation: tuple[Any, ...] = ()
-        self.briefing: DriverState | None = None
-        self.reset_options = self._settings.reset_options
-        self.interruptions = 0  # of the driver, which may then have dropped a sample
-        self.steps_delivered, self.has_sampled = 0, False
-        lane, lanes = kwargs.get("worker_index") or 0, (config.num_env_runners or 0) + 1
-        self.seeds = Seeds(config.seed, lane, lanes, is_evaluation=config.in_evaluation)
-        super().__init__(config=config, **kwargs)  # type: ignore[call-arg]
+        self._sampler: Sampler | None = None
+        self._driver: DriverState | None = None
+        self._drivers_options = repr(self._settings.reset_options)
+        self.run_state = RunState(config, kwargs.get("worker_index") or 0)
+        self.has_sampled = False
+        super().__init__(config=config, **kwargs)
 
-    def make_env(self: Any) -> None:
-        self.num_envs = self.config.num_envs_per_env_runner
-        description = stored_description(self.config, self._settings) or self._connect().description
-        self._view = PolicySpaces(Spaces.unpack(description.spaces))
+    def make_env(self) -> None:
+        """Takes up the config's `env_config`. After a change of it, episodes start anew on new instances."""
+        settings = Settings.parse(self.config.env_config)
+        if repr(settings) != repr(self._settings):
+            self.stop()
+            if repr(settings.reset_options) != repr(self._settings.reset_options):
+                self.run_state.reset_options = settings.reset_options
+            self._settings = settings
+            self._pool = self._sampler = None
+        self.num_envs = most_envs(self.config)
+        description = stored_description(self.config) or self._connect().description
+        self._view = PolicySpaces(Spaces.unpack(description.spaces), plan_of(self.config).get("fitting"))
         if self._view.real.multi_agent != self.config.is_multi_agent:
             raise ConfigError("the simulator and the config disagree on being multi-agent; see `config.multi_agent`")
-        self.env = self._view.spaces_only_env(self.num_envs)
+        self.env = self._view.spaces_only_env(self.config.num_envs_per_env_runner)
         if self.worker_index or not self.config.num_env_runners:
             # Claims a share before the others take everything. RLlib would hide an error raised
             # here, so it is left to come again in `sample()`.
@@ -102,14 +89,21 @@ class _Runner:
         )
 
     def _connect(self) -> Pool:
+        config = self.config
+        if self._pool is None and not config.in_evaluation and (started := take_started(self._settings)):
+            started.resize(self.num_envs, config.num_envs_per_env_runner)
+            self._pool = started
         if self._pool is None:
-            size = self.config.num_envs_per_env_runner
-            claim = pb.Claim(client=uuid.uuid4().hex, wanted=size, priority=self.config.in_evaluation)
-            self._pool = Pool(self._settings, size, stored_description(self.config, self._settings), claim)
+            claim = pb.Claim(
+                client=uuid.uuid4().hex, wanted=config.num_envs_per_env_runner, priority=config.in_evaluation
+            )
+            known = stored_description(config, self._settings)
+            self._pool = Pool(self._settings, self.num_envs, known, claim, wants_masks="fitting" in plan_of(config))
         return self._pool
 
     @functools.cached_property
-    def has_episode_callbacks(self: Any) -> bool:
+    def has_episode_callbacks(self) -> bool:
+        """Whether the user listens to single episodes."""
         return any(
             getattr(self.config, f"callbacks_{name}")
             or any(getattr(type(own), name, None) is not getattr(RLlibCallback, name) for own in self._callbacks)
@@ -117,184 +111,155 @@ class _Runner:
         )
 
     @functools.cached_property
-    def has_own_connectors(self: Any) -> bool:
-        config = self.config
-        return bool(
-            (config._env_to_module_connector and not only_flattens(self._env_to_module))
-            or config._module_to_env_connector
-            or not config.add_default_connectors_to_env_to_module_pipeline
-            or not config.add_default_connectors_to_module_to_env_pipeline
-        )
+    def has_own_connectors(self) -> bool:
+        """Whether the pipelines do more than RLlib's default ones and flattening, however they came to."""
+        is_plain = is_stock_pipeline(self._env_to_module) or only_flattens(self._env_to_module)
+        return not (is_plain and is_stock_pipeline(self._module_to_env))
 
-    def _make_recorder(self: Any) -> Recorder:
-        if self.config.is_multi_agent:
-            return MultiAgentRecorder(self, self._view)
+    def make_recorder(self) -> Recorder:
+        """The quickest recorder that serves this config."""
+        kind: type[ColumnRecorder | LiveRecorder] = ColumnRecorder
         needs_episodes = self.has_episode_callbacks or self.has_own_connectors or not self.episodes_to_numpy
-        is_live = needs_episodes or self.module.is_stateful()
-        return (LiveRecorder if is_live else ColumnRecorder)(self, self._view)
+        if self.config.is_multi_agent:
+            kind = MultiAgentRecorder
+        elif needs_episodes or self.module.is_stateful():
+            kind = LiveRecorder
+        return kind(self, self._view, obeys_masks=self.obeys_masks)
 
-    def _schedule(self) -> SamplingLoop:
-        if self._loop is None:
-            config, pool = self.config, self._connect()
-            self._loop = SamplingLoop(
-                pool,
-                self.seeds,
-                self._make_recorder,
-                FailurePolicy(len(pool.slots), has_worked=self.num_env_steps_sampled_lifetime > 0),
-                counts_agent_steps=config.is_multi_agent and config.count_steps_by == "agent_steps",
-                # A module of the user's own may take them, as an additive action mask does.
-                allows_infinity=config._rl_module_spec is not None,
+    @property
+    def obeys_masks(self) -> bool:
+        """Whether action masks apply. A module of the user's own must see to them itself."""
+        is_default_model = "fitting" in plan_of(self.config)
+        return is_default_model and self._settings.action_masks and has_choices(self._view.real.action)
+
+    def _start_sampler(self) -> Sampler:
+        pool = self._connect()
+        if not _has_same_shapes(pool.spaces, self._view.real):
+            raise ConfigError(
+                f"the policy was made for {self._view.real.observation} and {self._view.real.action}, but "
+                f"{self._settings.target} with this `init` has {pool.spaces.observation} and {pool.spaces.action}"
             )
-            self._measured_at = time.monotonic()
-        self._loop.options = self.reset_options
-        return self._loop
+        ThreadLimit(may_grow=False)
+        # A module of the user's own may take infinities, as an additive action mask has.
+        allows_infinity = "fitting" not in plan_of(self.config) and self.config._rl_module_spec is not None
+        return Sampler(self, pool, self.run_state, self.make_recorder, allows_infinity=allows_infinity)
 
-    def brief(self, briefing: DriverState) -> None:
-        self.briefing, self.reset_options, self.steps_delivered = briefing, briefing.reset_options, 0
-        self.interruptions = briefing.interruptions
-        self.seeds.continue_from(briefing.seed_floor, max_seeds_per_call(self.config))
+    def brief(self, driver: DriverState) -> None:
+        """Takes in what the driver sends with each call."""
+        self._driver = driver
+        state = self.run_state
+        state.restart(driver.restarts)
+        if repr(driver.reset_options) != self._drivers_options:  # Or it would undo a change made on this runner.
+            self._drivers_options = repr(driver.reset_options)
+            state.reset_options = driver.reset_options
+        if not state.repeats_episodes:
+            state.seeds.continue_from(driver.seed_floor, max_seeds_per_call(self.config))
+
+    def take_report(self) -> tuple[int, list[Outcome]]:
+        """The steps that rounds have delivered, and the episodes that were reported, since the last call."""
+        if self._sampler is None:
+            return 0, []
+        report = self._sampler.steps_delivered, list(self._sampler.metrics.outcomes)
+        self._sampler.steps_delivered = 0
+        self._sampler.metrics.outcomes.clear()
+        return report
+
+    @property
+    def steps_taken(self) -> int:
+        """The steps that this runner's simulators have taken. Another thread may read it."""
+        return self._sampler.loop.steps if self._sampler else 0
 
     def sample(
-        self, *, num_timesteps: Any = None, num_episodes: Any = None, force_reset: bool = False, **kwargs: Any
-    ) -> Any:
-        self._is_round, self._force_reset = num_timesteps is None and num_episodes is None, force_reset
+        self,
+        *,
+        num_timesteps: int | None = None,
+        num_episodes: int | None = None,
+        force_reset: bool = False,
+        **kwargs: Any,
+    ) -> list[Chunk]:
+        """As RLlib's. With neither count, it collects this runner's part of a round."""
+        self._is_round = num_timesteps is None and num_episodes is None
+        self._force_reset = force_reset
         try:
-            return super().sample(num_timesteps=num_timesteps, num_episodes=num_episodes, **kwargs)  # type: ignore[misc]
+            return super().sample(num_timesteps=num_timesteps, num_episodes=num_episodes, **kwargs)
         except BaseException as error:
-            self._situation = ("interrupted",)  # Steps may be half handed over, so no episode goes on.
-            if self._pool and not isinstance(error, Exception):  # Ctrl-C may have left a reply half read.
-                self._pool.start_over()
+            self._recover(error)
             raise
+
+    def sample_meanwhile(self) -> None:
+        """Serves the instances that are ready, towards the next round. A learner calls it between its steps."""
+        try:
+            if self._sampler:
+                self._sampler.sample_meanwhile()
+        except BaseException as error:
+            self._recover(error)
+            raise
+
+    def _recover(self, error: BaseException) -> None:
+        if self._sampler:  # Steps may be half handed over, so no episode goes on.
+            self._sampler.abandon()
+        if self._pool and not isinstance(error, Exception):  # Ctrl-C may have left a reply half read.
+            self._pool.start_over()
 
     def _sample(
-        self: Any,
+        self,
         *,
         explore: bool,
-        num_timesteps: Any = None,
-        num_episodes: Any = None,
+        num_timesteps: int | None = None,
+        num_episodes: int | None = None,
         random_actions: bool = False,
-        **_: Any,
-    ) -> list[Any]:
-        began, scheduler, mode = time.monotonic(), self._schedule(), Mode(explore, random_actions)
-        episodes = math.inf if self._is_round or num_episodes is None else num_episodes
-        whole = num_timesteps is None
-        self._restart_if_stale(mode, whole, episodes < math.inf)
-        quota, runners = self._quota(math.inf if whole else num_timesteps), self.config.num_env_runners or 1
-
-        def timestep() -> int:
-            return int(self.num_env_steps_sampled_lifetime + quota.own * runners)
-
-        try:
-            scheduler.collect(quota, mode, timestep, began + self._time_allowed(), episodes=episodes, whole=whole)
-        except Exception:
-            quota.call_off()
-            raise
-        chunks = scheduler.recorder.cut(finished_only=whole)
-        if episodes < math.inf:
-            chunks = self._in_start_order(chunks, episodes)
-        # A turn-based step may join a chunk only later, but the round must not be counted short.
-        by_arrival = not whole and self.config.count_steps_by == "env_steps"
-        ended = len(scheduler.durations)
-        self._ledger.add(chunks, scheduler.durations, quota.own if by_arrival else sum(map(len, chunks)))
-        self._log_health(scheduler, ended - len(scheduler.durations), began)
-        if episodes == math.inf:  # What is left had no chunk, as when no agent ever acted.
-            scheduler.durations = {seed: None for seed, duration in scheduler.durations.items() if duration is None}
+        **_: object,
+    ) -> list[Chunk]:
+        if self._is_round and num_episodes is not None:  # RLlib asks for an episode from each of its envs.
+            num_episodes = self.config.num_envs_per_env_runner if self.config.in_evaluation else None
+        request = Request(
+            Mode(explore, random_actions),
+            num_timesteps,
+            num_episodes,
+            self._is_round,
+            self._force_reset,
+            self._time_allowed_s(),
+            self._driver,
+        )
+        self._driver = None
+        self._sampler = self._sampler or self._start_sampler()
+        chunks = self._sampler.sample(request)
         self.has_sampled = True
-        if self._is_round:
-            self.steps_delivered += quota.own
         return chunks
 
-    def _restart_if_stale(self: Any, mode: Mode, whole: bool, by_episodes: bool) -> None:
-        """Episodes go on across calls, but never into the next evaluation, or past a gap."""
-        config = self.config
-        resets_for_evaluation = config.in_evaluation and config.evaluation_force_reset_envs_before_iteration
-        situation = (mode, whole, by_episodes, self._weights_seq_no if by_episodes else None, self.interruptions)
-        is_new_evaluation = self._force_reset or (resets_for_evaluation and not self.worker_index)
-        if self._situation and (is_new_evaluation or situation != self._situation):
-            self._loop.restart()
-            self._ledger.forget()
-            self._held.clear()
-        self._situation = situation
-
-    def _quota(self, steps: float) -> Quota:
-        config, briefing, self.briefing = self.config, self.briefing, None
-        tally, runners = briefing and briefing.tally, config.num_env_runners or 1
-        if not self._is_round:
-            return Quota(math.ceil(steps) if steps < math.inf else steps, tally)
-        is_shared = tally and style_of(config) is not Style.STREAM and not self._settings.lockstep
-        remaining = max(steps_in_round(config) - (briefing.steps_delivered if briefing else 0), 1)
-        if briefing and is_shared:
-            return Quota(remaining, tally, briefing.round_number, runners)
-        return Quota(math.ceil(remaining / runners), tally)
-
-    def _time_allowed(self) -> float:
+    def _time_allowed_s(self) -> float:
         """RLlib drops what arrives after its timeout, but asks again for what is missing."""
         config = self.config
-        if not self.worker_index:
-            return float(plan_of(config).get("probe_s", math.inf))
-        if config.in_evaluation:
-            timeout_s = None if config.evaluation_duration == "auto" else config.evaluation_sample_timeout_s
-        else:
-            timeout_s = config.sample_timeout_s if self._is_round and style_of(config) is not Style.STREAM else None
+        timeout_s = None
+        if self.worker_index and config.in_evaluation:
+            asks_again = config.evaluation_duration != "auto" and not config.custom_evaluation_function
+            timeout_s = config.evaluation_sample_timeout_s if asks_again else None
+        elif self.worker_index and self._is_round and style_of(config) is not Style.STREAM:
+            timeout_s = config.sample_timeout_s
         return float(timeout_s * _SHARE_OF_TIMEOUT if timeout_s else math.inf)
 
-    def _in_start_order(self: Any, chunks: list[Any], count: int) -> list[Any]:
-        """Taking the first to finish would favour short episodes."""
-        self._held.update({chunk.custom_data[SEED]: chunk for chunk in chunks if LOST not in chunk.custom_data})
-        ordered = []
-        for seed, duration in list(self._loop.durations.items())[:count]:
-            if duration is None:
-                break
-            if seed in self._held:
-                ordered.append(self._held.pop(seed))
-            else:
-                del self._loop.durations[seed]
-        return ordered
+    def get_state(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        """As RLlib's, with the seeds and the scenario."""
+        return {**super().get_state(*args, **kwargs), RESULTS_KEY: self.run_state.save()}
 
-    def _log_health(self: Any, scheduler: SamplingLoop, finished: int, began: float) -> None:
-        usage, now = self._pool.take_usage(), time.monotonic()
-        self._ledger.forget(scheduler.lost_seeds)
-        sums = {
-            **dict.fromkeys(("faults", "episodes_penalised", "wait_s"), 0),
-            **scheduler.counts,
-            "episodes_lost": len(scheduler.lost_seeds),
-            "episodes_finished": finished,
-            "slow_calls": usage.slow_calls,
-            "sample_s": now - began,
-            "simulator_busy_s": usage.busy_s,
-            "simulator_cpu_s": usage.cpu_s,
-            "simulator_held_s": usage.held_s,
-            "runner_s": now - self._measured_at,
-        }
-        self.metrics.log_dict(sums, key=RESULTS_KEY, reduce="sum")
-        for name in ("faults", "episodes_lost"):
-            self.metrics.log_value((RESULTS_KEY, f"{name}_lifetime"), sums[name], reduce="lifetime_sum")
-        scheduler.counts.clear()
-        scheduler.lost_seeds.clear()
-        self._measured_at = now
-
-    def get_state(self, *args: Any, **kwargs: Any) -> Any:
-        own = {
-            "format": FORMAT,
-            "is_evaluation": self.config.in_evaluation,
-            "seed_floor": self.seeds.floor,
-            "reset_options": self.reset_options,
-            "configured_options": repr(self._settings.reset_options),
-        }
-        return {**super().get_state(*args, **kwargs), RESULTS_KEY: own}  # type: ignore[misc]
-
-    def set_state(self, state: Any) -> None:
-        super().set_state(state)  # type: ignore[misc]
-        own = state.get(RESULTS_KEY)
-        # RLlib also hands the training runner's state to the evaluation runner.
-        if own and own["is_evaluation"] == self.config.in_evaluation:
-            self.seeds.continue_from(own["seed_floor"])
-            if own["configured_options"] == repr(self._settings.reset_options):
-                self.reset_options = own["reset_options"]
+    def set_state(self, state: dict[str, Any]) -> None:
+        """As RLlib's, with the seeds and the scenario."""
+        super().set_state(state)
+        self.run_state.load(state.get(RESULTS_KEY))
 
     def stop(self) -> None:
+        """Frees the instances."""
         if self._pool:
             self._pool.close()
+
+
+def _has_same_shapes(found: Spaces, expected: Spaces) -> bool:
+    """Bounds of observations may differ, since a model does not depend on them."""
+
+    def shapes(of: Spaces) -> list[object]:
+        return [(path, type(leaf), leaf.shape, getattr(leaf, "n", None)) for path, leaf in leaves(of.observation)]
+
+    return found.action == expected.action and repr(shapes(found)) == repr(shapes(expected))
 
 
 class RemoteSimEnvRunner(_Runner, SingleAgentEnvRunner):

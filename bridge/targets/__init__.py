@@ -20,7 +20,7 @@ _lock = threading.RLock()
 def open_target(settings: Settings) -> Target:
     """Envs in one process share a target, and so its servers. Pair with `release_target`."""
     access = (read_token(settings.token_file), settings.tls_cert)
-    key = (os.getpid(), settings.target, settings.environment, settings.mounts, access)
+    key = (os.getpid(), settings.target, settings.environment, settings.mounts, settings.simulator_log, access)
     with _lock:
         if key not in _in_use:
             _in_use[key] = _create(settings)

@@ -20,6 +20,7 @@ import requests
 from bridge.dialing import Dialer
 from bridge.settings import Settings
 from bridge.targets.base import split_options
+from bridge.targets.output_log import write_output
 from bridge.targets.owned import SERVER_OPTIONS, OwnedTarget
 from sim_protocol.errors import ConfigError, NoServerError
 from sim_protocol.transport import READY_LINE
@@ -71,7 +72,9 @@ class DockerTarget(OwnedTarget):
             cleanup.callback(_remove, container)
             lines: deque[str] = deque(maxlen=40)
             follower = threading.Thread(
-                target=_follow, args=(container.attach(stream=True), container, lines), daemon=True
+                target=_follow,
+                args=(container.attach(stream=True), container, lines, self._settings.simulator_log),
+                daemon=True,
             )
             follower.start()
             lifeline = container.attach_socket(params={"stdin": 1, "stream": 1})
@@ -118,14 +121,16 @@ def _parse_mount(text: str) -> Any:
     return docker.types.Mount(found["target"], str(source), type="bind", read_only=found["mode"] == "ro")
 
 
-def _follow(stream: Any, container: Any, lines: deque[str]) -> None:
+def _follow(stream: Any, container: Any, lines: deque[str], file: str | None) -> None:
     """Runs for as long as the container does."""
     is_up = False
     with contextlib.suppress(OSError, docker.errors.DockerException), contextlib.closing(stream._response):
         for chunk in stream:
             for line in chunk.decode(errors="replace").splitlines():
                 lines.append(line[:1000])
-                if is_up:
+                if is_up and file:
+                    write_output(f"{container.name}: {lines[-1]}", file)
+                elif is_up:
                     log.warning("%s: %s", container.name, lines[-1])
                 is_up = is_up or line.startswith(READY_LINE)
 

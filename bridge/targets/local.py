@@ -6,10 +6,13 @@ import contextlib
 import os
 import subprocess
 import sys
-from typing import Any, Iterator
+import threading
+from collections import deque
+from typing import IO, Any, Iterator
 
 from bridge.settings import Settings
 from bridge.targets.base import split_options
+from bridge.targets.output_log import write_output
 from bridge.targets.owned import SERVER_OPTIONS, OwnedTarget
 from sim_protocol.errors import NoServerError
 from sim_protocol.transport import READY_LINE
@@ -19,6 +22,7 @@ class LocalTarget(OwnedTarget):
     def __init__(self, text: str, settings: Settings) -> None:
         self._simulator, options = split_options(text, SERVER_OPTIONS)
         self._folder = os.getcwd()
+        self._log = settings.simulator_log
         super().__init__(settings, options, servers=1)
 
     @contextlib.contextmanager
@@ -33,15 +37,22 @@ class LocalTarget(OwnedTarget):
             env={**inherited, **self._environment, "PYTHONPATH": path},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
             start_new_session=True,  # Ctrl-C is the owner's to handle.
         )
         assert process.stdin and process.stdout
         self._guard(process.stdin)
+        last_lines: deque[str] = deque(maxlen=40)
+        # Taken from the process, or `communicate` would read it too.
+        output, process.stderr = process.stderr, None
+        follower = threading.Thread(target=self._follow, args=(output, last_lines), daemon=True)
+        follower.start()
         try:
             lines = (line.decode(errors="replace") for line in process.stdout)
             ready = next((line for line in lines if line.startswith(READY_LINE)), None)
             if ready is None:
-                raise NoServerError(f"the local server exited with status {process.wait()}; its error is above")
+                follower.join(5)
+                raise NoServerError(f"the local server exited with status {process.wait()}:\n" + "\n".join(last_lines))
             yield ready[len(READY_LINE) :].strip(), process
         finally:
             try:
@@ -49,6 +60,13 @@ class LocalTarget(OwnedTarget):
             except subprocess.TimeoutExpired:
                 process.kill()
                 process.wait()
+            follower.join(1)
+
+    def _follow(self, output: IO[bytes], last_lines: deque[str]) -> None:
+        with output:
+            for line in output:
+                last_lines.append(line.decode(errors="replace").rstrip())
+                write_output(last_lines[-1], self._log)
 
     def _has_ended(self, handle: Any) -> bool:
         return handle.poll() is not None

@@ -37,7 +37,8 @@ class Claim(_message.Message):
     def __init__(self, client: _Optional[str] = ..., wanted: _Optional[int] = ..., priority: bool = ...) -> None: ...
 
 class Description(_message.Message):
-    __slots__ = ["load", "max_episode_steps", "metadata", "name", "per_process", "process_memory_bytes", "protocol_version", "recycle_after", "render_mode", "spaces", "takes_any_form"]
+    __slots__ = ["has_action_masks", "load", "max_episode_steps", "metadata", "name", "per_process", "process_memory_bytes", "protocol_version", "recycle_after", "render_mode", "spaces", "takes_any_form"]
+    HAS_ACTION_MASKS_FIELD_NUMBER: _ClassVar[int]
     LOAD_FIELD_NUMBER: _ClassVar[int]
     MAX_EPISODE_STEPS_FIELD_NUMBER: _ClassVar[int]
     METADATA_FIELD_NUMBER: _ClassVar[int]
@@ -49,6 +50,7 @@ class Description(_message.Message):
     RENDER_MODE_FIELD_NUMBER: _ClassVar[int]
     SPACES_FIELD_NUMBER: _ClassVar[int]
     TAKES_ANY_FORM_FIELD_NUMBER: _ClassVar[int]
+    has_action_masks: bool
     load: Load
     max_episode_steps: int
     metadata: Value
@@ -60,7 +62,7 @@ class Description(_message.Message):
     render_mode: str
     spaces: Spaces
     takes_any_form: bool
-    def __init__(self, protocol_version: _Optional[int] = ..., name: _Optional[str] = ..., spaces: _Optional[_Union[Spaces, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., takes_any_form: bool = ..., metadata: _Optional[_Union[Value, _Mapping]] = ..., render_mode: _Optional[str] = ..., max_episode_steps: _Optional[int] = ..., recycle_after: _Optional[int] = ..., process_memory_bytes: _Optional[int] = ..., per_process: _Optional[int] = ...) -> None: ...
+    def __init__(self, protocol_version: _Optional[int] = ..., name: _Optional[str] = ..., spaces: _Optional[_Union[Spaces, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., takes_any_form: bool = ..., metadata: _Optional[_Union[Value, _Mapping]] = ..., render_mode: _Optional[str] = ..., max_episode_steps: _Optional[int] = ..., recycle_after: _Optional[int] = ..., process_memory_bytes: _Optional[int] = ..., per_process: _Optional[int] = ..., has_action_masks: bool = ...) -> None: ...
 
 class Failure(_message.Message):
     __slots__ = ["cause", "in_lane_step", "instance", "message"]
@@ -155,16 +157,20 @@ class Load(_message.Message):
     def __init__(self, capacity: _Optional[int] = ..., used: _Optional[int] = ..., draining: bool = ...) -> None: ...
 
 class Open(_message.Message):
-    __slots__ = ["accepts_lz4", "instance", "setup", "wants_lane"]
+    __slots__ = ["accepts_lz4", "global_seed", "instance", "setup", "wants_lane", "wants_masks"]
     ACCEPTS_LZ4_FIELD_NUMBER: _ClassVar[int]
+    GLOBAL_SEED_FIELD_NUMBER: _ClassVar[int]
     INSTANCE_FIELD_NUMBER: _ClassVar[int]
     SETUP_FIELD_NUMBER: _ClassVar[int]
     WANTS_LANE_FIELD_NUMBER: _ClassVar[int]
+    WANTS_MASKS_FIELD_NUMBER: _ClassVar[int]
     accepts_lz4: bool
+    global_seed: int
     instance: int
     setup: Setup
     wants_lane: bool
-    def __init__(self, instance: _Optional[int] = ..., setup: _Optional[_Union[Setup, _Mapping]] = ..., accepts_lz4: bool = ..., wants_lane: bool = ...) -> None: ...
+    wants_masks: bool
+    def __init__(self, instance: _Optional[int] = ..., setup: _Optional[_Union[Setup, _Mapping]] = ..., accepts_lz4: bool = ..., wants_lane: bool = ..., wants_masks: bool = ..., global_seed: _Optional[int] = ...) -> None: ...
 
 class Opened(_message.Message):
     __slots__ = ["description", "instance", "lane", "region"]

@@ -1,51 +1,72 @@
-"""Times a few steps of one instance with the real policy. It also brings early errors to the user."""
+"""Times the real policy on a batch of the simulator's real results. It also brings early errors to the user."""
 
 from __future__ import annotations
 
+import contextlib
 import random
-from typing import Any
+import time
+from typing import Iterator
 
 import numpy as np
 import torch
+from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.callbacks.callbacks import RLlibCallback
+from ray.rllib.env.env_runner import EnvRunner
 
-from bridge.rllib.autoconfig.sizing import Timing
-from bridge.rllib.plan import plan_of
-from bridge.rllib.sampling.metrics import RESULTS_KEY
+from bridge.batch import Batch
+from bridge.rllib.recording.base import Mode
+from bridge.slots import Result
 
-_WARM_UP_S, _MEASURE_S, _STEPS = 4.0, 1.0, 50
+_ROWS = 16
+_TRIES = 3
 
 
-def quiet_copy(config: Any) -> Any:
-    """A config for a runner in this process that no callback of the user's hears of."""
-    copy = config.copy(copy_frozen=False)
-    for name in vars(copy):
+def offline_runner(config: AlgorithmConfig, slots: int) -> EnvRunner:
+    """A runner in this process that connects to no server, and that no callback of the user's hears of."""
+    quiet = config.copy(copy_frozen=False)
+    for name in vars(quiet):
         if name.startswith("callbacks_on_"):
-            setattr(copy, name, None)
-    copy.callbacks_class, copy.seed = RLlibCallback, None
-    copy.num_env_runners, copy.num_envs_per_env_runner, copy.num_gpus_per_env_runner = 0, 1, 0
-    return copy
+            setattr(quiet, name, None)
+    quiet.callbacks_class = RLlibCallback
+    quiet.seed = None
+    quiet.num_envs_per_env_runner = slots
+    quiet.num_gpus_per_env_runner = 0
+    # A local runner that has remote ones beside it never connects.
+    quiet.num_env_runners = 1
+    quiet.create_env_on_local_worker = True
+    return quiet.env_runner_cls(config=quiet, worker_index=0)
 
 
-def measure(config: Any) -> Timing:
-    trial = quiet_copy(config)
-    trial.batch_mode = "truncate_episodes"
-    random_states = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    runner = trial.env_runner_cls(config=trial, worker_index=0)
+def time_policy(config: AlgorithmConfig, first_result: Result) -> tuple[float, float]:
+    """The CPU time of one pass of the policy, and what each row in it adds. Other processes do not change these."""
+    with _as_if_never_run():
+        runner = offline_runner(config, _ROWS)
+        one, many = (min(_time_pass(runner, first_result, rows) for _ in range(_TRIES)) for rows in (1, _ROWS))
+    row_s = max(many - one, 0.0) / (_ROWS - 1)
+    return max(one - row_s, 0.0), row_s
+
+
+def _time_pass(runner: EnvRunner, result: Result, rows: int) -> float:
+    recorder, mode = runner.make_recorder(), Mode(explore=True, random_actions=False)
+    results = [result._replace(slot=slot) for slot in range(rows)]
+    for slot in range(rows):
+        recorder.begin(slot, slot)
+    began = time.thread_time()
+    recorder.observe(results, Batch(results), (), mode)
+    recorder.act(mode, 0)
+    return time.thread_time() - began
+
+
+@contextlib.contextmanager
+def _as_if_never_run() -> Iterator[None]:
+    """Runs torch on this thread alone, and afterwards puts its threads and the global generators back."""
+    python, numpy, torchs = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
     try:
-        for steps, seconds in ((1, _WARM_UP_S), (_STEPS, _MEASURE_S)):
-            runner.config.remote_sim = {**plan_of(trial), "probe_s": seconds}
-            taken = sum(map(len, runner.sample(num_timesteps=steps)))
-            times = {name: stats.peek() for name, stats in runner.get_metrics()[RESULTS_KEY].items()}
+        yield
     finally:
-        runner.stop()
-        random.setstate(random_states[0])
-        np.random.set_state(random_states[1])
-        torch.set_rng_state(random_states[2])
-    if not taken:
-        return Timing(wait_s=2 * _MEASURE_S, compute_s=0.001, cpu_share=0.0)
-    return Timing(
-        wait_s=times["wait_s"] / taken,
-        compute_s=max(times["sample_s"] - times["wait_s"], 1e-6) / taken,
-        cpu_share=times["simulator_cpu_s"] / max(times["simulator_busy_s"], 1e-9),
-    )
+        torch.set_num_threads(threads)
+        random.setstate(python)
+        np.random.set_state(numpy)
+        torch.set_rng_state(torchs)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
+from typing import Any, Hashable, Iterable
 
 import gymnasium
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box, Dict, Discrete
+from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.algorithms.dqn import DQNConfig
 from ray.rllib.algorithms.sac import SACConfig
 from ray.rllib.core import DEFAULT_MODULE_ID
@@ -17,7 +18,7 @@ from ray.tune.search.variant_generator import _has_unresolved_values
 
 from bridge.env import OneInstance, RemoteSimEnv
 from bridge.rllib.multi_agent_env import RemoteSimMultiAgentEnv
-from bridge.rllib.recording.live import check_module_id
+from bridge.rllib.recording.multi_agent import check_module_id
 from bridge.settings import Settings
 from sim_protocol.errors import ConfigError
 from sim_protocol.spaces import Spaces
@@ -26,7 +27,8 @@ _ENV_CLASSES = (RemoteSimEnv, RemoteSimMultiAgentEnv)
 _SIZED_FROM = ("env_config", "num_env_runners", "num_envs_per_env_runner", "rollout_fragment_length")
 
 
-def refuse_unsupported(config: Any) -> None:
+def refuse_unsupported(config: AlgorithmConfig) -> None:
+    """Refuses what this package's runners cannot do."""
     if not (config.enable_env_runner_and_connector_v2 and config.enable_rl_module_and_learner):
         raise ConfigError("remote-sim needs RLlib's new API stack; remove the call to `config.api_stack`")
     if config.output:
@@ -38,37 +40,83 @@ def refuse_unsupported(config: Any) -> None:
             raise ConfigError(f"`{name}` holds a Tune search space; call `autoconfigure` on each variant instead")
 
 
-def env_config_of(config: Any) -> dict[str, Any]:
-    """The runner talks to the servers itself, so it must not bypass code that the user put around the env."""
-    if config.env in (*_ENV_CLASSES, "RemoteSim-v0", "bridge:RemoteSim-v0"):
+class _WatchedContext(EnvContext):
+    """Notes whether an env creator asks which runner or env it is for."""
+
+    asked: str | None = None
+
+    def __getattribute__(self, name: str) -> object:
+        if name in ("worker_index", "vector_index", "num_workers"):
+            self.asked = name
+        return super().__getattribute__(name)
+
+
+def _creator_of(env: object) -> object:
+    is_registered = isinstance(env, str) and _global_registry.contains(ENV_CREATOR, env)
+    return _global_registry.get(ENV_CREATOR, env) if is_registered else env
+
+
+def is_remote(env: object) -> bool:
+    """Whether a config's env is one of this package's own, so that its `env_config` holds a target."""
+    return env in (*_ENV_CLASSES, "RemoteSim-v0", "bridge:RemoteSim-v0")
+
+
+def local_name(env: object) -> str | None:
+    """The name under which `local://` would find an ordinary env. None if it is remote, or made by a function."""
+    creator = _creator_of(env)
+    if isinstance(creator, str) and not is_remote(creator):
+        return creator
+    if isinstance(creator, type) and not issubclass(creator, (OneInstance, gymnasium.Wrapper)):
+        if creator.__module__ == "__main__" or "<locals>" in creator.__qualname__:
+            raise ConfigError(f"a server cannot import the env {creator.__name__}; move it into a module of its own")
+        return f"{creator.__module__}:{creator.__qualname__}"
+    return None
+
+
+def env_config_of(config: AlgorithmConfig) -> dict[str, Any]:
+    """The env config of a config's remote env.
+
+    The runner talks to the servers itself, so this refuses code around the env that it would skip.
+    """
+    if is_remote(config.env):
         return dict(config.env_config)
-    creator = config.env
-    if isinstance(creator, str) and _global_registry.contains(ENV_CREATOR, creator):
-        creator = _global_registry.get(ENV_CREATOR, creator)
-    is_simulator = isinstance(creator, type) and not issubclass(creator, (OneInstance, gymnasium.Wrapper))
-    if is_simulator or not callable(creator):
-        name = f"{creator.__module__}:{creator.__name__}" if is_simulator else creator or "..."
+    creator = _creator_of(config.env)
+    if (name := local_name(config.env)) or not callable(creator):
         raise ConfigError(
             f"the env is {config.env!r}, which is not remote. "
-            f"Use `config.environment(RemoteSimEnv, env_config={{'target': 'local://{name}'}})`"
+            f"Use `config.environment(RemoteSimEnv, env_config={{'target': 'local://{name or '...'}'}})`"
         )
-    env = creator(EnvContext(config.env_config, worker_index=0))
+    context = _WatchedContext(config.env_config, worker_index=0)
+    env = creator(context)
     env.close()
-    methods = ("reset", "step")
-    if not isinstance(env, OneInstance) or not any(
-        all(getattr(type(env), name) is getattr(kind, name) for name in methods) for kind in _ENV_CLASSES
-    ):
-        what = "wrapped in" if isinstance(env, gymnasium.Wrapper) else "a"
+    _refuse_skipped_code(env)
+    if context.asked:
         raise ConfigError(
-            f"the env is {what} {type(env).__name__}, whose code this runner would skip. "
-            "Move that code into the simulator's factory, or into a connector"
+            f"the env's creator reads `{context.asked}`, but is called only once, since runners share all instances. "
+            "Let the simulator read REMOTE_SIM_INSTANCE instead, or draw its variant in reset()"
         )
     settings = env._exchange.settings
     own = {field.name: getattr(settings, field.name) for field in dataclasses.fields(Settings)}
     return {name: value for name, value in own.items() if value != getattr(Settings, name)}
 
 
-def check_modules(config: Any) -> None:
+def _refuse_skipped_code(env: gymnasium.Env) -> None:
+    methods = ("reset", "step", "action_masks")
+    advice = "Move that code into the simulator's factory, or into a connector"
+    if not isinstance(env, OneInstance) or not any(
+        all(getattr(type(env), name) is getattr(kind, name) for name in methods) for kind in _ENV_CLASSES
+    ):
+        what = "wrapped in" if isinstance(env, gymnasium.Wrapper) else "a"
+        raise ConfigError(f"the env is {what} {type(env).__name__}, whose code this runner would skip. {advice}")
+    real = env._exchange.pool.spaces
+    for name, space in (("observation_space", real.observation), ("action_space", real.action)):
+        own = Dict(list(getattr(env, f"{name}s").items())) if real.multi_agent else getattr(env, name)
+        if own != space:
+            raise ConfigError(f"the env changes its `{name}` to {own}, but this runner would use {space}. {advice}")
+
+
+def check_modules(config: AlgorithmConfig) -> None:
+    """Refuses a module that lacks what its learner calls."""
     spec = config.rl_module_spec
     specs = getattr(spec, "rl_module_specs", None) or dict.fromkeys(config.policies or [DEFAULT_MODULE_ID], spec)
     required = config.learner_class.rl_module_required_apis()
@@ -85,18 +133,20 @@ def check_modules(config: Any) -> None:
             )
 
 
-def check_action_space(config: Any, real: Spaces) -> None:
-    """For RLlib's default modules, which fail on these with an error about a deprecation."""
+def check_action_space(config: AlgorithmConfig, real: Spaces, fitted: gymnasium.Space) -> None:
+    """Refuses actions that DQN's or SAC's default module cannot give. `fitted` is the policy's action space."""
     if not isinstance(config, (DQNConfig, SACConfig)):
         return
-    name, kinds = ("SAC", (Box, Discrete)) if isinstance(config, SACConfig) else ("DQN", (Discrete,))
-    for space in real.action.values() if real.multi_agent else [real.action]:
-        if not isinstance(space, kinds):
-            wanted = " or ".join(kind.__name__ for kind in kinds)
-            raise ConfigError(f"{name} needs {wanted} actions, but the simulator takes {space}; try PPO")
+    is_sac = isinstance(config, SACConfig)
+    for key, space in fitted.items() if real.multi_agent else [(None, fitted)]:  # type: ignore[attr-defined]
+        if not (isinstance(space, Discrete) or (is_sac and isinstance(space, Box) and space.is_bounded())):
+            needs = "SAC needs Discrete or bounded Box" if is_sac else "DQN needs Discrete"
+            taken = real.action if key is None else real.action[key]
+            raise ConfigError(f"{needs} actions, but the simulator takes {taken}; try PPO")
 
 
-def check_policy_mapping(config: Any, agents: Any) -> None:
+def check_policy_mapping(config: AlgorithmConfig, agents: Iterable[Hashable]) -> None:
+    """Refuses a `policy_mapping_fn` that names a policy which does not exist."""
     known = dict.fromkeys([*config.policies, *getattr(config.rl_module_spec, "rl_module_specs", ())])
     episode = MultiAgentEpisode(agent_to_module_mapping_fn=config.policy_mapping_fn)
     for agent in agents:

@@ -6,35 +6,45 @@ This skips RLlib's per-step bookkeeping, and so serves only where nothing needs 
 from __future__ import annotations
 
 import uuid
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Collection, Sequence
 
 import numpy as np
 import tree
 from gymnasium import spaces
+from numpy.typing import NDArray
 from ray.rllib.connectors.common.flatten_observations import FlattenObservations
+from ray.rllib.connectors.connector_pipeline_v2 import ConnectorPipelineV2
 from ray.rllib.connectors.module_to_env import GetActions
 from ray.rllib.core.columns import Columns
+from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 from ray.rllib.env.utils.infinite_lookback_buffer import InfiniteLookbackBuffer
 from ray.rllib.utils.metrics import RLMODULE_INFERENCE_TIMER, WEIGHTS_SEQ_NO
 from ray.rllib.utils.numpy import flatten_inputs_to_1d_tensor
+from ray.rllib.utils.spaces.space_utils import batch as stack
 from ray.rllib.utils.spaces.space_utils import clip_action, get_base_struct_from_space, unsquash_action
 
 from bridge.batch import INFO, Batch, action_rows
+from bridge.masks import find_mask
+from bridge.rllib.compat import is_stock_pipeline
+from bridge.rllib.learning.modules import LEGAL
 from bridge.rllib.recording.base import LOST, SEED, Mode, Recorder
-from bridge.rllib.recording.forward import forward, to_arrays, to_tensors
-from bridge.rllib.recording.spaces import PolicySpaces
+from bridge.rllib.recording.forward import draw_quickly, forward, is_timed, to_arrays, to_tensors
+from bridge.rllib.recording.masks import legal_rows, random_action, with_legal
+from bridge.rllib.recording.spaces import Nested, PolicySpaces
 from bridge.slots import Result
 from sim_protocol.rows import Rows
+from sim_protocol.spaces import MASK_KEY
 
 _REWARD_SPACE = spaces.Box(-np.inf, np.inf, (), np.float32)
-_DEFAULT_ENV_TO_MODULE_CONNECTORS = 5
 
 
-def only_flattens(pipeline: Any) -> bool:
-    custom = pipeline.connectors[:-_DEFAULT_ENV_TO_MODULE_CONNECTORS]
-    return len(custom) == 1 and type(custom[0]) is FlattenObservations and not custom[0]._keys_to_remove
+def only_flattens(pipeline: ConnectorPipelineV2) -> bool:
+    """Whether all that was added to an env-to-module pipeline is plain flattening."""
+    first = pipeline.connectors[0] if pipeline.connectors else None
+    return type(first) is FlattenObservations and not first._keys_to_remove and is_stock_pipeline(pipeline, 1)
 
 
 @dataclass
@@ -44,7 +54,7 @@ class _Episode:
     lookback: int = 0  # how many of those are still in the logs
     is_terminated: bool = False
     is_truncated: bool = False
-    is_lost: bool = False
+    marks: dict[str, bool] = field(default_factory=dict)
 
 
 class _Log:
@@ -67,12 +77,18 @@ class _Log:
 
 
 class ColumnRecorder(Recorder):
-    def __init__(self, runner: Any, view: PolicySpaces) -> None:
-        self._runner, self._view = runner, view
+    """The recorder for one agent and a module without memory."""
+
+    def __init__(self, runner: SingleAgentEnvRunner, view: PolicySpaces, *, obeys_masks: bool) -> None:
+        self._runner = runner
+        self._view = view
+        self._obeys_masks = obeys_masks
         self._seed_of = np.zeros(runner.num_envs, np.int64)
         self._episodes: dict[int, _Episode] = {}
-        self._seen, self._drawn = _Log(), _Log()
-        self._ready: tuple[Any, Any] | None = None
+        self._seen = _Log()
+        self._drawn = _Log()
+        self._passes = 0
+        self._ready: tuple[NDArray[np.int64], Nested, NDArray[np.object_]] | None = None
         self._flattened = (
             get_base_struct_from_space(view.observation_space) if only_flattens(runner._env_to_module) else None
         )
@@ -83,44 +99,63 @@ class ColumnRecorder(Recorder):
 
     def observe(self, results: Sequence[Result], batch: Batch, capped: Collection[int], mode: Mode) -> list[int]:
         slots = np.array([result.slot for result in results])
-        observations = self._view.to_policy(batch.observations(self._view.real.observation))
+        raw = batch.observations(self._view.real.observation)
+        observations = self._view.to_policy(raw)
         if self._flattened is not None:
             observations = flatten_inputs_to_1d_tensor(observations, self._flattened)
         rewards, terminated, truncated = batch.outcomes()
         if capped:
             truncated |= np.isin(slots, list(capped)) & ~terminated
         infos = np.fromiter((info or {} for info in batch.values(batch.pieces(INFO))), object, batch.size)
+        if self._obeys_masks:
+            self._note_masks(raw, infos)
         seeds, is_over = self._seed_of[slots], terminated | truncated
         self._seen.batches.append((seeds, (observations, rewards, infos)))
         if not is_over.any():
-            self._ready = (slots, observations)
+            self._ready = (slots, observations, infos)
             return []
         for row in np.flatnonzero(is_over):
             episode = self._episodes[seeds[row]]
             episode.is_terminated, episode.is_truncated = bool(terminated[row]), bool(truncated[row])
-        self._ready = None if is_over.all() else (slots[~is_over], _take(observations, ~is_over))
+        self._ready = None if is_over.all() else _take((slots, observations, infos), ~is_over)
         return slots[is_over].tolist()
+
+    def _note_masks(self, observations: Nested, infos: NDArray[np.object_]) -> None:
+        masks = find_mask(observations, None)
+        for row, info in enumerate(infos):
+            if masks is not None:
+                infos[row] = with_legal(info, {MASK_KEY: _take(masks, row)}, self._view.real.action)
+            elif MASK_KEY in info:
+                infos[row] = with_legal(info, None, self._view.real.action)
 
     def act(self, mode: Mode, timestep: int) -> list[tuple[list[int], Rows]]:
         if self._ready is None:
             return []
-        (slots, observations), self._ready = self._ready, None
+        slots, observations, infos = self._ready
+        self._ready = None
         if mode.random_actions:
-            for_env = self._view.random_actions(len(slots))
+            for_env = stack([random_action(self._view.action_space, info) for info in infos])
             outputs = {Columns.ACTIONS: for_env}
         else:
-            outputs, for_env = self._run_module(observations, mode.explore, timestep)
+            outputs, for_env = self._run_module(observations, infos, mode.explore, timestep)
         outputs[WEIGHTS_SEQ_NO] = np.full(len(slots), self._runner._weights_seq_no)
         self._drawn.batches.append((self._seed_of[slots], outputs))
         groups = action_rows(self._view.real.action, self._view.to_simulator(for_env), len(slots))
         return [(slots[positions].tolist(), rows) for positions, rows in groups]
 
-    def _run_module(self, observations: Any, explore: bool, timestep: int) -> tuple[dict[str, Any], Any]:
+    def _run_module(
+        self, observations: Nested, infos: NDArray[np.object_], explore: bool, timestep: int
+    ) -> tuple[dict[str, Nested], Nested]:
         runner, module = self._runner, self._runner.module
         inputs = {Columns.OBS: to_tensors(observations, runner._device)}
-        with runner.metrics.log_time(RLMODULE_INFERENCE_TIMER):
+        if self._obeys_masks and (legal := legal_rows(infos.tolist())) is not None:
+            inputs[LEGAL] = to_tensors(legal, runner._device)
+        self._passes += 1
+        with runner.metrics.log_time(RLMODULE_INFERENCE_TIMER) if is_timed(self._passes) else nullcontext():
             outputs = forward(module, inputs, explore, timestep)
-        outputs = to_arrays(self._get_actions(rl_module=module, batch=outputs, episodes=[None], explore=explore))
+        if not (explore and draw_quickly(module, outputs)):
+            outputs = self._get_actions(rl_module=module, batch=outputs, episodes=[None], explore=explore)
+        outputs = to_arrays(outputs)
         actions = outputs[Columns.ACTIONS]
         for_env = outputs.pop(Columns.ACTIONS_FOR_ENV, actions)
         if runner.config.normalize_actions:
@@ -130,8 +165,11 @@ class ColumnRecorder(Recorder):
         return outputs, for_env
 
     def lose(self, slot: int) -> None:
-        episode = self._episodes[self._seed_of[slot]]
-        episode.is_truncated = episode.is_lost = True
+        self._episodes[self._seed_of[slot]].is_truncated = True
+        self.mark(slot, LOST)
+
+    def mark(self, slot: int, key: str) -> None:
+        self._episodes[self._seed_of[slot]].marks[key] = True
 
     def cut(self, *, finished_only: bool) -> list[Any]:
         seen_seeds, seen, seen_spans = self._seen.by_episode()
@@ -180,7 +218,7 @@ class ColumnRecorder(Recorder):
             extra_model_outputs={key: buffer(column) for key, column in outputs.items()},
             t_started=episode.handed_over,
         )
-        chunk.custom_data.update({SEED: seed, LOST: True} if episode.is_lost else {SEED: seed})
+        chunk.custom_data.update({SEED: seed, **episode.marks})
         return chunk
 
 

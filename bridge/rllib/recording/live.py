@@ -4,34 +4,41 @@ from __future__ import annotations
 
 from typing import Any, Collection, Sequence
 
+from ray.rllib.connectors.connector_v2 import ConnectorV2
 from ray.rllib.core.columns import Columns
+from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 from ray.rllib.utils.metrics import (
     ENV_TO_MODULE_CONNECTOR,
     MODULE_TO_ENV_CONNECTOR,
     RLMODULE_INFERENCE_TIMER,
     WEIGHTS_SEQ_NO,
 )
+from ray.rllib.utils.spaces.space_utils import batch as stack
 from ray.rllib.utils.spaces.space_utils import unbatch
 
-from bridge.batch import INFO, Batch, action_rows, value_rows
-from bridge.rllib.recording.base import LOST, SEED, Mode, Recorder
-from bridge.rllib.recording.forward import forward
+from bridge.batch import INFO, Batch, action_rows
+from bridge.masks import find_mask
+from bridge.rllib.learning.modules import LEGAL
+from bridge.rllib.recording.base import LOST, SEED, Chunk, Mode, Recorder
+from bridge.rllib.recording.forward import forward, is_timed
+from bridge.rllib.recording.masks import add_legal_column, random_action, with_legal
 from bridge.rllib.recording.spaces import PolicySpaces
 from bridge.slots import Result
-from sim_protocol.errors import ConfigError
 from sim_protocol.rows import Rows
-
-# Timing each connector costs as much as running it, so only some passes are timed.
-_TIMED_EVERY = 16
+from sim_protocol.spaces import MASK_KEY
 
 
 class LiveRecorder(Recorder):
-    def __init__(self, runner: Any, view: PolicySpaces) -> None:
-        self._runner, self._view = runner, view
-        self._episodes: list[Any] = [None] * runner.num_envs
+    """The recorder for one agent whose episodes must exist while they run."""
+
+    def __init__(self, runner: SingleAgentEnvRunner, view: PolicySpaces, *, obeys_masks: bool) -> None:
+        self._runner = runner
+        self._view = view
+        self._obeys_masks = obeys_masks
+        self._episodes: list[Chunk] = [None] * runner.num_envs
         runner._ongoing_episodes = self._episodes
         self._drawn: list[Any] = [None] * runner.num_envs  # each slot's action and model outputs
-        self._finished: list[Any] = []
+        self._finished: list[Chunk] = []
         self._ready: list[int] = []
         self._to_module: Any = None
         self._shared: dict[str, Any] = {}
@@ -47,7 +54,7 @@ class LiveRecorder(Recorder):
         over: list[int] = []
         for row, (result, value) in enumerate(zip(results, values)):
             episode = episodes[result.slot]
-            self._add(episode, result.is_reset, value, self._drawn[result.slot])
+            self._add(result.slot, result.is_reset, value)
             if result.slot in capped and not episode.is_done:
                 self._truncate(episode)
             (over if episode.is_done else going_on).append(row)
@@ -57,9 +64,13 @@ class LiveRecorder(Recorder):
         self._to_module = None
         for rows in filter(None, (over, going_on)):
             columns = (Columns.OBS, Columns.REWARDS, Columns.TERMINATEDS, Columns.TRUNCATEDS, Columns.INFOS)
+            chosen = [episodes[results[row].slot] for row in rows]
+            to_module: dict[str, Any] = {}
+            if self._obeys_masks and rows is going_on:
+                add_legal_column(to_module, LEGAL, list(ConnectorV2.single_agent_episode_iterator(chosen)), -1)
             self._to_module = self._runner._env_to_module(
-                batch={},
-                episodes=[episodes[results[row].slot] for row in rows],
+                batch=to_module,
+                episodes=chosen,
                 **self._connector_arguments(mode, ENV_TO_MODULE_CONNECTOR),
                 **{column: [values[row][field] for row in rows] for field, column in enumerate(columns)},
             )
@@ -76,12 +87,11 @@ class LiveRecorder(Recorder):
 
     def _connector_arguments(self, mode: Mode, name: str) -> dict[str, Any]:
         runner = self._runner
-        is_timed = self._passes % _TIMED_EVERY == 1 or runner.has_own_connectors
         return {
             "rl_module": runner.module,
             "explore": mode.explore,
             "shared_data": self._shared,
-            "metrics": runner.metrics if is_timed else None,
+            "metrics": runner.metrics if is_timed(self._passes) or runner.has_own_connectors else None,
             "metrics_prefix_key": (name,),
         }
 
@@ -103,8 +113,11 @@ class LiveRecorder(Recorder):
 
     def lose(self, slot: int) -> None:
         self._truncate(self._episodes[slot])
-        self._episodes[slot].custom_data[LOST] = True
+        self.mark(slot, LOST)
         self._put_aside(slot)
+
+    def mark(self, slot: int, key: str) -> None:
+        self._episodes[slot].custom_data[key] = True
 
     def _put_aside(self, slot: int) -> None:
         self._finished.append(self._episodes[slot])
@@ -126,18 +139,22 @@ class LiveRecorder(Recorder):
     # What differs for several agents:
 
     def _values(self, results: Sequence[Result], batch: Batch) -> list[Any]:
-        observations = unbatch(self._view.to_policy(batch.observations(self._view.real.observation)))
+        raw = batch.observations(self._view.real.observation)
+        observations = unbatch(self._view.to_policy(raw))
         rewards, terminated, truncated = batch.outcomes()
-        return list(
-            zip(observations, rewards, terminated.tolist(), truncated.tolist(), batch.values(batch.pieces(INFO)))
-        )
+        infos = batch.values(batch.pieces(INFO))
+        if self._obeys_masks:
+            seen = unbatch({MASK_KEY: raw[MASK_KEY]}) if find_mask(raw, None) is not None else [None] * batch.size
+            infos = [with_legal(info, own, self._view.real.action) for info, own in zip(infos, seen)]
+        return list(zip(observations, rewards, terminated.tolist(), truncated.tolist(), infos))
 
-    def _add(self, episode: Any, is_reset: bool, value: Any, drawn: Any) -> None:
+    def _add(self, slot: int, is_reset: bool, value: Any) -> None:
+        episode = self._episodes[slot]
         observation, reward, terminated, truncated, info = value
         if is_reset:
             episode.add_env_reset(observation, info)
         else:
-            action, outputs = drawn
+            action, outputs = self._drawn[slot]
             episode.add_env_step(
                 observation,
                 action,
@@ -149,7 +166,7 @@ class LiveRecorder(Recorder):
             )
 
     def _random_actions(self, episodes: list[Any]) -> Any:
-        return self._view.random_actions(len(episodes))
+        return stack([random_action(self._view.action_space, episode.get_infos(-1)) for episode in episodes])
 
     def _note_actions(self, slots: list[int], actions: Any, for_env: Any, outputs: Any) -> list[tuple[list[int], Rows]]:
         for row, (slot, action) in enumerate(zip(slots, unbatch(actions))):
@@ -162,57 +179,3 @@ class LiveRecorder(Recorder):
 
     def _prune(self, chunk: Any) -> None:
         pass
-
-
-class MultiAgentRecorder(LiveRecorder):
-    def _values(self, results: Sequence[Result], batch: Batch) -> list[Any]:
-        values = [result.value() for result in results]
-        return [(self._view.to_policy(observations), *rest) for observations, *rest in values]
-
-    def _add(self, episode: Any, is_reset: bool, value: Any, drawn: Any) -> None:
-        observations, rewards, terminated, truncated, infos = value
-        for agent in observations.keys() - episode.agent_episodes.keys():
-            check_module_id(agent, episode.module_for(agent), self._runner.module)
-        if is_reset:
-            episode.add_env_reset(observations=observations, infos=infos)
-        else:
-            actions, outputs = drawn
-            episode.add_env_step(
-                observations,
-                actions,
-                rewards,
-                infos,
-                terminateds=terminated,
-                truncateds=truncated,
-                extra_model_outputs=outputs,
-            )
-
-    def _random_actions(self, episodes: list[Any]) -> Any:
-        spaces = self._view.action_space
-        return [{agent: spaces[agent].sample() for agent in episode.get_agents_to_act()} for episode in episodes]
-
-    def _note_actions(self, slots: list[int], actions: Any, for_env: Any, outputs: Any) -> list[tuple[list[int], Rows]]:
-        weights = {WEIGHTS_SEQ_NO: self._runner._weights_seq_no}
-        for row, slot in enumerate(slots):
-            own = {agent: dict(weights) for agent in actions[row]}
-            for key, column in outputs.items():
-                for agent, output in column[row].items():
-                    own[agent][key] = output
-            self._drawn[slot] = (actions[row], own)
-        return value_rows([self._view.to_simulator(action) for action in for_env])
-
-    def _truncate(self, episode: Any) -> None:
-        episode.is_truncated = True
-        for own in episode.agent_episodes.values():
-            own.is_truncated = own.is_truncated or not own.is_terminated
-
-    def _prune(self, chunk: Any) -> None:
-        self._runner._prune_zero_len_sa_episodes(chunk)
-
-
-def check_module_id(agent: Any, module_id: Any, known: Any) -> None:
-    if module_id not in known:
-        raise ConfigError(
-            f"`policy_mapping_fn` maps the agent {agent!r} to {module_id!r}, "
-            f"but the policies are {sorted(known.keys())}"
-        )

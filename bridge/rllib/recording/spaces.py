@@ -1,40 +1,63 @@
-"""A simulator's spaces as RLlib is shown them: RLlib ignores `start`, so here every choice starts at 0."""
+"""A simulator's spaces as its policy sees them, and the conversions between the two.
+
+RLlib ignores `start`, so every choice starts at 0. For the default model, leaves that it cannot take
+are left out as well, and each part of an action becomes a vector or a choice.
+"""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Callable, Dict, NamedTuple, Tuple, TypedDict, Union
 
 import numpy as np
-from gymnasium import spaces
+from gymnasium import Space, spaces
 from gymnasium.vector import VectorEnv
 from gymnasium.vector.utils import batch_space
+from numpy.typing import NDArray
 from ray.rllib.env.multi_agent_env import MultiAgentEnv
 from ray.rllib.env.vector.sync_vector_multi_agent_env import SyncVectorMultiAgentEnv
 
+from bridge.fitting import Path
 from sim_protocol.spaces import Spaces
+
+# One value of a space, or a batch of them. Its structure is known only from the space.
+Nested = Union[NDArray[Any], Dict[Any, Any], Tuple[Any, ...], Any]
+Conversion = Callable[[Nested], Nested]
+
+
+class Fitting(TypedDict):
+    """How the spaces were fitted to the default model. It is stored in the plan."""
+
+    left_out: list[Path]
+
+
+class _Fitted(NamedTuple):
+    space: Space
+    convert: Conversion | None  # None if values stay as they are
 
 
 class PolicySpaces:
-    def __init__(self, real: Spaces) -> None:
+    """The policy's spaces. Without a `fitting`, as for a module of the user's own, only `start` changes."""
+
+    def __init__(self, real: Spaces, fitting: Fitting | None = None) -> None:
         self.real = real
-        self.observation_space, self.action_space = _from_zero(real.observation), _from_zero(real.action)
-        self._shifts_observations = self.observation_space != real.observation
-        self._shifts_actions = self.action_space != real.action
+        if fitting is None:
+            observation = _fit(real.observation, _observation_from_zero)
+            action = _fit(real.action, _action_from_zero)
+        else:
+            observation = _fit(real.observation, _default_observation, fitting["left_out"])
+            action = _fit(real.action, _default_action)
+        self.observation_space, self._convert_observations = observation
+        self.action_space, self._convert_actions = action
 
-    def to_policy(self, observations: Any) -> Any:
-        """Takes one observation or a batch; likewise `to_simulator`."""
-        return _shift(self.real.observation, observations, np.subtract) if self._shifts_observations else observations
+    def to_policy(self, observations: Nested) -> Nested:
+        """Converts one observation of the simulator, or a batch."""
+        return self._convert_observations(observations) if self._convert_observations else observations
 
-    def to_simulator(self, actions: Any) -> Any:
-        return _shift(self.real.action, actions, np.add) if self._shifts_actions else actions
+    def to_simulator(self, actions: Nested) -> Nested:
+        """Converts one action of the policy, or a batch."""
+        return self._convert_actions(actions) if self._convert_actions else actions
 
-    def random_actions(self, count: int) -> Any:
-        batched = batch_space(self.action_space, count)
-        # It starts from a copy of the space's generator, and so would draw the same every time.
-        batched.seed(int(self.action_space.np_random.integers(2**31)))
-        return batched.sample()
-
-    def spaces_only_env(self, num_envs: int) -> Any:
+    def spaces_only_env(self, num_envs: int) -> VectorEnv:
         """What RLlib and its callbacks find in `runner.env`: the spaces, and nothing to step."""
         if not self.real.multi_agent:
             return _SpacesOnly(self, num_envs)
@@ -43,38 +66,116 @@ class PolicySpaces:
 
 
 class _SpacesOnly(VectorEnv):
-    def __init__(self, view: PolicySpaces, num_envs: int) -> None:
+    def __init__(self, seen: PolicySpaces, num_envs: int) -> None:
         self.num_envs = num_envs
-        self.single_observation_space, self.single_action_space = view.observation_space, view.action_space
-        self.observation_space = batch_space(view.observation_space, num_envs)
-        self.action_space = batch_space(view.action_space, num_envs)
+        self.single_observation_space = seen.observation_space
+        self.single_action_space = seen.action_space
+        self.observation_space = batch_space(seen.observation_space, num_envs)
+        self.action_space = batch_space(seen.action_space, num_envs)
 
 
 class _AgentSpacesOnly(MultiAgentEnv):
-    def __init__(self, view: PolicySpaces) -> None:
-        self.metadata: dict[str, Any] = {}
-        self.observation_spaces, self.action_spaces = dict(view.observation_space), dict(view.action_space)
+    def __init__(self, seen: PolicySpaces) -> None:
+        assert isinstance(seen.observation_space, spaces.Dict) and isinstance(seen.action_space, spaces.Dict)
+        self.metadata: dict[str, object] = {}
+        self.observation_spaces = dict(seen.observation_space)
+        self.action_spaces = dict(seen.action_space)
         self.agents = list(self.observation_spaces)
         super().__init__()
 
 
-def _from_zero(space: Any) -> Any:
-    if isinstance(space, spaces.Discrete):
-        return spaces.Discrete(int(space.n)) if space.start else space
-    if isinstance(space, spaces.MultiDiscrete):
-        return spaces.MultiDiscrete(space.nvec) if space.start.any() else space
-    if isinstance(space, spaces.Dict):
-        return spaces.Dict([(key, _from_zero(member)) for key, member in space.items()])
+def _fit(space: Space, fit_leaf: Callable[[Space], _Fitted], left_out: list[Path] | None = None) -> _Fitted:
+    if not isinstance(space, (spaces.Dict, spaces.Tuple)):
+        return fit_leaf(space)
+    members: dict[str | int, _Fitted] = {}
+    for key, member in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
+        below = [path[1:] for path in left_out or () if path[0] == key]
+        if [] not in below:
+            members[key] = _fit(member, fit_leaf, below)
+    if len(members) == len(space) and not any(member.convert for member in members.values()):
+        return _Fitted(space, None)
+
+    def convert(key: str | int, value: Nested) -> Nested:
+        conversion = members[key].convert
+        return conversion(value) if conversion else value
+
     if isinstance(space, spaces.Tuple):
-        return spaces.Tuple([_from_zero(member) for member in space])
-    return space
+        fitted = spaces.Tuple([member.space for member in members.values()])
+        return _Fitted(fitted, lambda value: tuple(convert(key, value[key]) for key in members))
+    pairs: list[tuple[Any, Space]] = [(key, member.space) for key, member in members.items()]
+    # Only some agents are present in a multi-agent value.
+    return _Fitted(spaces.Dict(pairs), lambda value: {key: convert(key, value[key]) for key in value if key in members})
 
 
-def _shift(space: Any, value: Any, move: Any) -> Any:
-    if isinstance(space, (spaces.Discrete, spaces.MultiDiscrete)):
-        return move(value, space.start, dtype=np.int64)
-    if isinstance(space, spaces.Dict):
-        return {key: _shift(space.spaces.get(key), item, move) for key, item in value.items()}
-    if isinstance(space, spaces.Tuple):
-        return tuple(_shift(member, item, move) for member, item in zip(space, value))
-    return value
+def _from_zero(space: Space, move: np.ufunc) -> _Fitted:
+    if not isinstance(space, (spaces.Discrete, spaces.MultiDiscrete)) or not np.any(space.start):
+        return _Fitted(space, None)
+    fitted = spaces.Discrete(int(space.n)) if isinstance(space, spaces.Discrete) else spaces.MultiDiscrete(space.nvec)
+    return _Fitted(fitted, lambda value: move(value, space.start, dtype=np.int64))
+
+
+def _observation_from_zero(space: Space) -> _Fitted:
+    return _from_zero(space, np.subtract)
+
+
+def _action_from_zero(space: Space) -> _Fitted:
+    return _from_zero(space, np.add)
+
+
+def _default_observation(space: Space) -> _Fitted:
+    if isinstance(space, spaces.MultiDiscrete) and len(space.shape) != 1:
+
+        def flatten(value: Nested) -> Nested:
+            shifted = np.subtract(value, space.start, dtype=np.int64)
+            return shifted.reshape(*shifted.shape[: shifted.ndim - len(space.shape)], -1)
+
+        return _Fitted(spaces.MultiDiscrete(space.nvec.reshape(-1)), flatten)
+    return _observation_from_zero(space)
+
+
+def _default_action(space: Space) -> _Fitted:
+    if isinstance(space, spaces.Box):
+        return _box_action(space)
+    if isinstance(space, spaces.MultiBinary):
+        choices = spaces.MultiDiscrete(np.full(space.shape, 2).reshape(-1))
+        return _Fitted(choices, lambda value: _unflatten(value, space).astype(space.dtype))
+    if isinstance(space, spaces.MultiDiscrete) and len(space.shape) != 1:
+        choices = spaces.MultiDiscrete(space.nvec.reshape(-1))
+        return _Fitted(choices, lambda value: (_unflatten(value, space) + space.start).astype(space.dtype))
+    return _action_from_zero(space)
+
+
+def _unflatten(value: Nested, space: Space) -> NDArray[Any]:
+    array = np.asarray(value)
+    return array.reshape((*array.shape[:-1], *(space.shape or ())))
+
+
+def _box_action(space: spaces.Box) -> _Fitted:
+    """A vector of floats, which is mapped into the real space whatever its values."""
+    is_float = np.issubdtype(space.dtype, np.floating)
+    low, high = _practical_bounds(space)
+    has_low, has_high = np.isfinite(low), np.isfinite(high)
+    has_both = has_low & has_high
+    is_usual = (has_both.all() and (low < high).all()) or not (space.bounded_below | space.bounded_above).any()
+    if is_float and len(space.shape) == 1 and is_usual:
+        return _Fitted(space, None)
+    floor, ceiling = np.where(has_low, low, 0), np.where(has_high, high, 0)
+    # The first and the last whole number are as easy to choose as those in between.
+    half_range = (ceiling - floor + (not is_float)) / 2
+
+    def convert(value: Nested) -> Nested:
+        raw = _unflatten(value, space).astype(np.float64)
+        distance = np.logaddexp(0, raw)  # Softplus: positive, and near the bound for an untrained policy.
+        between = (floor + ceiling) / 2 + raw * half_range
+        action = np.select([has_both, has_low, has_high], [between, floor + distance, ceiling - distance], raw)
+        return np.asarray(np.clip(action if is_float else np.round(action), space.low, space.high), space.dtype)
+
+    size = space.low.size
+    return _Fitted(spaces.Box(-1, 1, (size,)) if has_both.all() else spaces.Box(-np.inf, np.inf, (size,)), convert)
+
+
+def _practical_bounds(space: spaces.Box) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    """A bound such as the largest float is how some simulators write infinity."""
+    low = np.where(space.bounded_below, space.low, -np.inf).astype(np.float64)
+    high = np.where(space.bounded_above, space.high, np.inf).astype(np.float64)
+    return np.where(low < -1e18, -np.inf, low), np.where(high > 1e18, np.inf, high)

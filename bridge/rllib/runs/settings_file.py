@@ -8,7 +8,7 @@ from typing import Any
 
 from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
 
-from bridge.rllib.autoconfig import explicit_settings  # noqa: F401  It must note the settings that are applied here.
+from bridge.rllib.autoconfig import explicit_settings
 from bridge.settings import unknown_key
 from sim_protocol.errors import ConfigError
 
@@ -47,6 +47,7 @@ def apply_settings(config: Any, settings: Any, source: str) -> None:
         value = _checked(config, name, value, source)
         try:
             getattr(config, section_of[name])(**{name: value})
+            explicit_settings.note(config, name)
         except (ValueError, TypeError, AssertionError) as error:
             raise ConfigError(f"`{key}` in {source}: {error}") from None
 

@@ -1,26 +1,29 @@
-"""The one scheduling loop: act on whichever instances are ready, and keep the rest running."""
+"""The one sampling loop: act on whichever instances are ready, and keep the rest running.
+
+Each slot of the pool runs one episode at a time. The loop takes the results that have come, has the
+recorder store them and draw actions, and sends those at once. A `Goal` says when a call is over and
+which episodes may start. Steps that are in flight at the end of a call belong to the next.
+"""
 
 from __future__ import annotations
 
 import logging
 import math
-import shlex
 import time
-from collections import Counter, deque
-from typing import Any, Callable
+from collections import deque
+from typing import Callable
 
 from bridge.batch import Batch
 from bridge.finite import find_non_finite
-from bridge.journal import Journal
 from bridge.pool import Pool
-from bridge.rllib.recording.base import Mode, Recorder
-from bridge.rllib.sampling.failures import FailurePolicy
+from bridge.rllib.recording.base import CUT, Mode, Recorder
+from bridge.rllib.sampling.episodes import Ending, Episode
+from bridge.rllib.sampling.faults import FaultHandler
+from bridge.rllib.sampling.goals import Goal
 from bridge.rllib.sampling.pacing import BurstLimiter
-from bridge.rllib.sampling.quota import Quota
-from bridge.rllib.sampling.seeds import Seeds
-from bridge.slots import Fault, Result, State
-from sim_protocol.errors import InstanceLostError, InvalidValueError, RemoteSimError
-from sim_protocol.spaces import EVERYONE, of_actors
+from bridge.rllib.sampling.spreading import Spreader
+from bridge.slots import Event, Fault, Result, State
+from sim_protocol.errors import InvalidValueError
 from sim_protocol.throttle import ThrottledLog
 
 log = logging.getLogger(__name__)
@@ -28,269 +31,239 @@ log = logging.getLogger(__name__)
 # Where only whole episodes count, and the simulator states no limit of its own.
 DEFAULT_STEP_CAP = 10_000
 _POLL_S = 0.05
-_SAVED_FAULTS = 100
-FAULT_KEY = "remote_sim_fault"
-
-
-class _Run:
-    """One slot's episode, from the request for its reset."""
-
-    __slots__ = ("began", "is_penalised", "journal", "latest", "retry_s", "steps", "units")
-
-    def __init__(self, journal: Journal) -> None:
-        self.journal, self.began = journal, 0.0
-        self.steps = self.units = 0
-        self.is_penalised, self.retry_s = False, 0.0
-        self.latest: Result | None = None
 
 
 class SamplingLoop:
+    """Runs episodes on the first `wanted` slots of a pool."""
+
     def __init__(
         self,
         pool: Pool,
-        seeds: Seeds,
-        make_recorder: Callable[[], Recorder],
-        tolerance: FailurePolicy,
+        faults: FaultHandler,
+        new_episode: Callable[[], Episode],
         *,
         counts_agent_steps: bool,
-        allows_infinity: bool,
     ) -> None:
-        self._pool, self._settings, self._seeds, self._tolerance = pool, pool.settings, seeds, tolerance
-        self._make_recorder = make_recorder
-        self._counts_agent_steps, self._allows_infinity = counts_agent_steps, allows_infinity
+        self._pool = pool
+        self._settings = pool.settings
+        self._new_episode = new_episode
+        self._counts_agent_steps = counts_agent_steps
         self._warn = ThrottledLog(log, logging.WARNING, burst=3, period_s=60)
-        self._saved_faults, self._stalled_s, self._pace = 0, 0.0, BurstLimiter()
-        self.options = self._settings.reset_options
-        self.counts: Counter[str] = Counter()
-        self.restart()
+        self._bursts = BurstLimiter()
+        self.faults = faults
+        self.wanted = len(pool.slots)
+        self.wait_s = 0.0
+        # Counts for its whole life.
+        self.steps = 0
+        self.passes = 0
 
-    def restart(self) -> None:
+    def restart(self, recorder: Recorder, spreader: Spreader) -> None:
         """Abandons every episode."""
         self._pool.poll(0)
-        self.recorder = self._make_recorder()
-        self._runs: dict[int, _Run] = {}
-        self._backlog: deque[Any] = deque()
-        # By seed, in the order they were started; None while one runs.
-        self.durations: dict[int, float | None] = {}
-        self.lost_seeds: list[int] = []
+        self.recorder = recorder
+        self._spreader = spreader
+        self._running: dict[int, Episode] = {}  # by slot
+        self._backlog: deque[Event] = deque()
+        self._may_have_room = True
+        self.ended: list[Episode] = []  # until the runner takes them
 
-    def collect(
-        self, quota: Quota, mode: Mode, timestep: Callable[[], int], deadline: float, *, episodes: float, whole: bool
-    ) -> None:
-        """Runs until the quota is met, or until the first `episodes` episodes have finished."""
-        self._quota, self._mode, self._episodes, self._whole = quota, mode, episodes, whole
-        needs_ends = whole and not self._pool.description.max_episode_steps
-        self._step_cap = self._settings.max_episode_steps or (DEFAULT_STEP_CAP if needs_ends else math.inf)
+    def collect(self, goal: Goal, mode: Mode, timestep: Callable[[], int], deadline: float) -> None:
+        """Runs until the goal is met, or until the deadline."""
+        self._aim(goal, mode)
         lockstep = self._settings.lockstep
-        self._fill()
         while (room := self._room()) > 0 and time.monotonic() < deadline:
             self._act(timestep())
-            events = self._take_in_lockstep() if lockstep else self._take(room)
+            events = self._take_in_lockstep() if lockstep else self._take(room, _POLL_S)
             if events:
                 self._observe(events)
-            elif episodes < math.inf:
+            if self._may_have_room or not events:
                 self._fill()
         if not lockstep:  # The simulators work on while the learner does.
             self._act(timestep())
         self._pool.flush()
 
+    def advance(self, goal: Goal, mode: Mode, timestep: int) -> None:
+        """Serves the instances that are ready, and waits for none."""
+        self._goal = goal
+        self._mode = mode
+        if (room := self._room()) > 0 and (events := self._take(room, 0)):
+            self._observe(events)
+            self._act(timestep)
+            self._fill()
+            self._pool.flush()
+
+    def _aim(self, goal: Goal, mode: Mode) -> None:
+        self._goal = goal
+        self._mode = mode
+        needs_ends = goal.is_whole and not self._pool.description.max_episode_steps
+        self._step_cap = self._settings.max_episode_steps or (DEFAULT_STEP_CAP if needs_ends else math.inf)
+        self._may_have_room = True
+        self._fill()
+
+    def _room(self) -> float:
+        return self._goal.room(self._running.values(), is_working=not self.faults.stalled_s)
+
+    # Starting and ending episodes
+
     def _fill(self) -> None:
+        self._may_have_room = False
+        if len(self._running) >= self.wanted:
+            return
+        vacant = [slot for slot in self._pool.slots[: self.wanted] if slot.index not in self._running]
         # Slots that have an instance go first, in case there is no capacity for the others.
-        vacant = [slot for slot in self._pool.slots if slot.index not in self._runs]
         for slot in sorted(vacant, key=lambda slot: not self._settings.lockstep and slot.state is State.EMPTY):
             self._begin(slot.index)
 
-    def _room(self) -> float:
-        if self._episodes < math.inf:
-            self._quota.remaining(True)
-            first = zip(range(int(self._episodes)), self.durations.values())
-            return math.inf if any(duration is None for _, duration in first) else 0
-        return self._quota.remaining(not self._stalled_s)
-
     def _begin(self, slot: int, delay_s: float = 0.0) -> None:
-        if len(self.durations) >= self._episodes:
-            # An episode that is still waiting for capacity can have this slot's instance instead.
-            waiting = (other for other in self._runs if self._pool.slots[other].state is State.EMPTY)
-            other = next(waiting, None) if self._pool.slots[slot].state is State.IDLE else None
-            if other is None or self._runs[other].latest or any(event.slot == other for event in self._backlog):
-                return
-            self._pool.release(other)
-            del self.durations[self._runs.pop(other).journal.seed]
-        seed = self._seeds.draw()
-        self._runs[slot], self.durations[seed] = _Run(Journal(seed, self.options)), None
-        self._pool.reset(slot, seed, self.options, delay_s)
+        if slot >= self.wanted:
+            return self._pool.release(slot)
+        if not self._goal.may_start(self._running.values()) and not self._take_over(slot):
+            return None
+        episode = self._running[slot] = self._new_episode()
+        self._goal.began(episode)
+        return self._pool.reset(slot, episode.seed, episode.actions.options, delay_s)
+
+    def _take_over(self, slot: int) -> bool:
+        """Drops an episode that is still waiting for capacity, if this slot's instance can run it instead."""
+        slots = self._pool.slots
+        if slots[slot].state is not State.IDLE:
+            return False
+        other = next((other for other in self._running if slots[other].state is State.EMPTY), None)
+        if other is None or self._running[other].latest or any(event.slot == other for event in self._backlog):
+            return False
+        self._pool.release(other)
+        self._end(other, Ending.LOST)
+        return True
+
+    def _end(self, slot: int, ending: Ending) -> Episode:
+        episode = self._running.pop(slot)
+        episode.ending = ending
+        episode.duration_s = time.monotonic() - episode.began
+        self.ended.append(episode)
+        self._goal.ended(episode)
+        self._spreader.ended(episode)
+        self._may_have_room = True
+        return episode
+
+    # One pass
 
     def _act(self, timestep: int) -> None:
         for slots, rows in self.recorder.act(self._mode, timestep):
             self._pool.step(slots, rows)
-            layout, data, size = rows.layout, rows.data, rows.layout.size
+            size = rows.layout.size
             for row, slot in enumerate(slots):
-                self._runs[slot].journal.add(layout, data[row * size : (row + 1) * size])
+                self._running[slot].actions.add(rows.layout, rows.data[row * size : (row + 1) * size])
 
     def _poll(self, timeout_s: float) -> None:
         began = time.monotonic()
         events = self._pool.poll(timeout_s)
+        self._backlog += [event for event in events if event.slot in self._running]
+        if not timeout_s:
+            return
         waited_s = time.monotonic() - began
-        self.counts["wait_s"] += waited_s  # type: ignore[assignment]
-        self._backlog += [event for event in events if event.slot in self._runs]
-        if not self._backlog:
-            self._watch_for_stall(waited_s)
+        self.wait_s += waited_s
+        if self._backlog:
+            return
+        if any(episode.latest for episode in self._running.values()) or self.faults.is_starting():
+            self.faults.stalled_s = 0.0
+        else:
+            self.faults.stalled(waited_s, len(self._running), self._goal.quota)
 
-    def _take(self, room: float) -> list[Any]:
-        pool, pace = self._pool, self._pace
-        if pool.description.per_process > 1:
+    def _take(self, room: float, timeout_s: float) -> list[Event]:
+        pool, bursts = self._pool, self._bursts
+        if pool.is_packed:
             # Packed instances answer all at once. In halves, they simulate while the policy runs.
             most: float = max((pool.held + 1) // 2, 1)
         else:
-            pace.fit(pool.held if pool.is_all_near else 0, pool.quickest_step_s)
-            if delay_s := pace.delay_s(time.monotonic()):
+            bursts.fit(pool.held if pool.is_all_near else 0, pool.quickest_step_s)
+            if timeout_s and (delay_s := bursts.delay_s(time.monotonic())):
                 time.sleep(delay_s)
-                self.counts["wait_s"] += delay_s  # type: ignore[assignment]
-            most = min(max(len(self._runs), 1), pace.allowance(time.monotonic()))
+                self.wait_s += delay_s
+            most = min(max(len(self._running), 1), bursts.allowance(time.monotonic()))
         if len(self._backlog) < most:
-            self._poll(0 if self._backlog else _POLL_S)
+            self._poll(0 if self._backlog else timeout_s)
         count = int(min(len(self._backlog), most, math.ceil(min(room, 1e9))))
-        pace.took(time.monotonic(), count)
+        bursts.took(time.monotonic(), count)
         return [self._backlog.popleft() for _ in range(count)]
 
-    def _take_in_lockstep(self) -> list[Any]:
-        if len(self._backlog) < len(self._runs):
+    def _take_in_lockstep(self) -> list[Event]:
+        if len(self._backlog) < len(self._running):
             began = time.monotonic()
             self._poll(_POLL_S)
-            if self._backlog and self._pool.held < len(self._runs):
-                self._watch_for_stall(time.monotonic() - began, is_stalled=True)
+            if self._backlog and self._pool.held < len(self._running):
+                self.faults.stalled(time.monotonic() - began, len(self._running), None)
             return []
-        events, self._backlog = sorted(self._backlog, key=lambda event: event.slot), deque()
+        events = sorted(self._backlog, key=lambda event: event.slot)
+        self._backlog.clear()
         return events
 
-    def _observe(self, events: list[Any]) -> None:
+    def _observe(self, events: list[Event]) -> None:
         results = [event for event in events if type(event) is Result]
         faults = [event for event in events if type(event) is Fault] if len(results) < len(events) else []
         batch = Batch(results)
-        if bad := find_non_finite(batch, allow_infinite_observations=self._allows_infinity):
+        if bad := find_non_finite(batch, allow_infinite_observations=self.faults.allows_infinity):
             for position, problem in bad.items():
-                slot = results[position].slot
-                error = InvalidValueError(f"the simulator on {self._pool.slots[slot].address} failed:\n{problem}")
-                faults.append(Fault(slot, error))
+                slot = self._pool.slots[results[position].slot]
+                error = InvalidValueError(f"the simulator on {slot.address} failed:\n{problem}")
+                faults.append(Fault(slot.index, error, slot.link))
             results = [result for position, result in enumerate(results) if position not in bad]
         if faults:
-            self._tolerance.has_worked |= bool(results)
+            self.faults.policy.has_worked |= bool(results)
             seen: set[str] = set()
             results += filter(None, [self._handle(fault, seen) for fault in faults])
             batch = Batch(results)
         if results:
             self._record(results, batch)
 
+    def _handle(self, fault: Fault, seen: set[str]) -> Result | None:
+        episode = self._running[fault.slot]
+        if last_step := self.faults.handle(fault, episode, seen, self._goal.quota):
+            return last_step
+        if episode.latest:
+            self.recorder.lose(fault.slot)
+        self._end(fault.slot, Ending.LOST)
+        self._begin(fault.slot, episode.retry_s)
+        return None
+
     def _record(self, results: list[Result], batch: Batch) -> None:
-        runs, capped, units, self._stalled_s = self._runs, [], 0, 0.0
+        self.faults.stalled_s = 0.0
+        stepped = []
+        capped = []
+        cut = []
         for result in results:
-            run = runs[result.slot]
-            run.latest = result
+            episode = self._running[result.slot]
+            episode.latest = result
             if result.is_reset:
-                run.began = time.monotonic()
-                self._tolerance.episode_began(result.slot)
-                self.recorder.begin(result.slot, run.journal.seed)
+                episode.began = time.monotonic()
+                self.faults.policy.episode_began(result.slot)
+                self.recorder.begin(result.slot, episode.seed)
+                self._spreader.began(episode)
                 continue
-            gained = len(result.layout.root.items[0].items) if self._counts_agent_steps else 1
-            run.steps += 1
-            run.units += gained
-            units += gained
-            if run.steps >= self._step_cap:
+            stepped.append(result.slot)
+            episode.steps += 1
+            if episode.steps >= self._step_cap:
                 capped.append(result.slot)
-        if not self._whole:
-            self._quota.own += units
+            elif episode.steps >= episode.cut_at and not self._pool.spaces.ends_episode(result.value()):
+                cut.append(result.slot)
+                self.recorder.mark(result.slot, CUT)
         if capped and not self._settings.max_episode_steps:
             self._warn(
                 f"an episode was cut off after {self._step_cap:.0f} steps; set `max_episode_steps` to change that"
             )
-        for slot in self.recorder.observe(results, batch, capped, self._mode):
-            run = self._end(slot)
-            self.durations[run.journal.seed] = time.monotonic() - run.began
-            if not run.is_penalised:
-                self._tolerance.episode_finished(self._pool.slots[slot].address)
-            self._begin(slot, run.retry_s)
+        over = self.recorder.observe(results, batch, capped + cut, self._mode)
+        self._count(stepped)
+        for slot in over:
+            episode = self._end(slot, Ending.CUT if slot in cut else Ending.FINISHED)
+            if not episode.is_penalised:
+                self.faults.policy.episode_finished(self._pool.slots[slot].address)
+            self._begin(slot, episode.retry_s)
 
-    def _end(self, slot: int) -> _Run:
-        run = self._runs.pop(slot)
-        if self._whole:
-            self._quota.own += run.units
-        return run
-
-    # Faults
-
-    def _handle(self, fault: Fault, seen: set[str]) -> Result | None:
-        """Starts over on a fresh instance. Returns a last step, if crashes are to be penalised."""
-        pool, tolerance, slot, error = self._pool, self._tolerance, fault.slot, fault.error
-        run, server, link = self._runs[slot], pool.slots[slot].address, pool.slots[slot].link
-        is_innocent = type(error) is InstanceLostError
-        # The end of a packed process comes once for each instance in it, and its culprit is unknown.
-        is_shared = isinstance(error, InstanceLostError) and pool.description.per_process > 1
-        is_news = not ((is_innocent or is_shared) and str(error) in seen)
-        seen.add(str(error))
-        pool.release(slot)
-        self.counts["faults"] += is_news
-        if not is_innocent and is_news and (run.latest or tolerance.has_worked):
-            self._warn(f"{error}{self._save(run, error)}")
-
-        if run.latest is None:
-            run.retry_s = tolerance.start_failed(slot, error)
-            starting = [other.index for other in pool.slots if other.state in (State.OPENING, State.RESETTING)]
-            if tolerance.never_starts(starting) and not self._quota.others_worked_within(5):
-                raise error
-        elif not is_innocent and is_news:
-            run.is_penalised = self._settings.crash_penalty is not None and not is_shared
-            instances = len(link.slots) if link else 0
-            run.retry_s = tolerance.episode_failed(server, instances, run.steps, is_penalised=run.is_penalised)
-            if tolerance.all_are_broken(usable.address for usable in pool.fleet.usable()):
-                advice = "" if run.is_penalised else "\nIf the policy's actions cause that, set `crash_penalty`."
-                raise type(error)(
-                    f"on every server, ten or more episodes in a row have failed. In the last, {error}{advice}"
-                )
-        if link and not is_innocent:
-            link.avoid()
-        if run.latest and run.is_penalised:
-            return self._penalty(run.latest, error)
-        if run.latest:
-            self.recorder.lose(slot)
-            self.lost_seeds.append(run.journal.seed)
-        del self.durations[self._end(slot).journal.seed]
-        self._begin(slot, run.retry_s)
-        return None
-
-    def _penalty(self, latest: Result, error: RemoteSimError) -> Result:
-        penalty, info = self._settings.crash_penalty, {FAULT_KEY: str(error)}
-        self.counts["episodes_penalised"] += 1
-        if not self._pool.spaces.multi_agent:
-            return Result.made_up(latest.slot, (latest.value()[0], penalty, True, False, info))
-        actors = of_actors(latest.value())
-        rewards, infos = dict.fromkeys(actors, penalty), dict.fromkeys(actors, info)
-        return Result.made_up(latest.slot, (actors, rewards, {EVERYONE: True}, {}, infos))
-
-    def _save(self, run: _Run, error: RemoteSimError) -> str:
-        self._saved_faults += 1
-        if self._saved_faults > _SAVED_FAULTS:
-            return ""
-        try:
-            path = run.journal.save(self._settings.fault_dir, self._settings.init, error, self._allows_infinity)
-        except OSError as problem:
-            return f"\nThe episode could not be saved: {problem}"
-        return f"\nTo repeat it: remote-sim replay {shlex.quote(str(path))} {shlex.quote(self._settings.target)}"
-
-    def _watch_for_stall(self, waited_s: float, *, is_stalled: bool = False) -> None:
-        """Counts the time without any running episode, and stops the run once that is too long."""
-        pool, error = self._pool, self._tolerance.start_error
-        is_starting = not error and any(slot.state in (State.OPENING, State.RESETTING) for slot in pool.slots)
-        if not is_stalled and (is_starting or any(run.latest for run in self._runs.values())):
-            self._stalled_s = 0.0
-            return
-        before, self._stalled_s = self._stalled_s, self._stalled_s + waited_s
-        is_hopeless = not (self._tolerance.has_worked or pool.fleet.usable())
-        limit_s = pool.fleet.connect_timeout_s if is_hopeless else self._settings.server_wait_s
-        if self._stalled_s > limit_s:
-            self._stalled_s = waited_s
-            if is_stalled or not self._quota.others_worked_within(limit_s):
-                cause = error or pool.fleet.shortage(len(self._runs))
-                raise type(cause)(f"no simulator has run for {limit_s:g} s: {cause}")
-        elif before < 10 <= self._stalled_s:
-            cause = error or pool.fleet.shortage(len(self._runs))
-            self._warn(f"this runner has no simulator, and waits up to {limit_s:g} s for one: {cause}")
+    def _count(self, stepped: list[int]) -> None:
+        total = 0
+        for slot in stepped:
+            units = self.recorder.agent_steps(slot) if self._counts_agent_steps else 1
+            self._running[slot].units += units
+            total += units
+        self._goal.took_steps(total)
+        self.steps += len(stepped)
+        self.passes += 1

@@ -1,77 +1,129 @@
-"""Adds up episodes across their chunks, and logs them under RLlib's own metric names."""
+"""Adds up episodes across their chunks, and logs them under RLlib's own metric names.
+
+With many instances, short and quick episodes end first. So returns are reported in the order in which
+episodes started: each waits for all that started before it.
+"""
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
-from dataclasses import dataclass, field
-from typing import Any
+from collections import Counter, deque
+from typing import Mapping, NamedTuple
 
 from ray.rllib.core import DEFAULT_AGENT_ID, DEFAULT_MODULE_ID
+from ray.rllib.env.env_runner import EnvRunner
 from ray.rllib.utils import metrics as names
 
-from bridge.rllib.recording.base import LOST, SEED
+from bridge.rllib.recording.base import SEED, Chunk
+from bridge.rllib.sampling.episodes import Ending, Episode
 
 RESULTS_KEY = "remote_sim"
+# An episode this long may never end. If others wait for it, its return so far is reported.
+ENDLESS_STEPS = 10_000
 
 
-@dataclass
-class _Totals:
-    episode_id: str
-    length: int = 0
-    agent_returns: dict[str, float] = field(default_factory=lambda: defaultdict(float))
-    module_returns: dict[str, float] = field(default_factory=lambda: defaultdict(float))
-    agent_steps: Counter[str] = field(default_factory=Counter)
+class Outcome(NamedTuple):
+    """An episode that counts in the returns, in the order of the arguments of RLlib's `_log_episode_metrics`."""
+
+    length: int
+    total: float
+    duration_s: float
+    agent_returns: dict[str, float]
+    module_returns: dict[str, float]
+    agent_steps: dict[str, int]
 
 
 class EpisodeMetrics:
     """Keeps sums, not chunks, so that an endless episode costs no memory."""
 
-    def __init__(self, runner: Any) -> None:
+    def __init__(self, runner: EnvRunner) -> None:
         self._runner = runner
-        self._totals: dict[int, _Totals] = {}
+        self._unreported: deque[Episode] = deque()  # in the order they started
+        self._open: dict[int, Episode] = {}  # by seed: those that may have more chunks
+        self._has_reported = False
+        # The driver takes these, to make means over a fixed number of episodes.
+        self.outcomes: deque[Outcome] = deque(maxlen=100_000)
 
-    def forget(self, seeds: Any = None) -> None:
-        for seed in list(self._totals) if seeds is None else seeds:
-            if totals := self._totals.pop(seed, None):
-                self._runner._ongoing_episodes_for_metrics.pop(totals.episode_id, None)
+    def began(self, episode: Episode) -> None:
+        """Puts an episode in line."""
+        self._unreported.append(episode)
+        self._open[episode.seed] = episode
 
-    def add(self, chunks: list[Any], durations: dict[int, float | None], env_steps: int) -> None:
-        runner, finished = self._runner, 0
+    def forget(self) -> None:
+        """Drops every episode that has not been reported."""
+        self._unreported.clear()
+        self._open.clear()
+        self._runner._ongoing_episodes_for_metrics.clear()
+        self._has_reported = False
+
+    def add(self, chunks: list[Chunk], env_steps: int) -> None:
+        """Takes in all chunks that were handed over, and logs the counts of steps."""
         agent_steps: Counter[str] = Counter()
         module_steps: Counter[str] = Counter()
         for chunk in chunks:
-            seed = chunk.custom_data[SEED]
-            totals = self._totals.get(seed) or self._totals.setdefault(seed, _Totals(chunk.id_))
-            totals.length += len(chunk)
-            for own in chunk.agent_episodes.values() if runner.config.is_multi_agent else [chunk]:
+            episode = self._open[chunk.custom_data[SEED]]
+            episode.chunk_id = chunk.id_
+            for own in chunk.agent_episodes.values() if self._runner.config.is_multi_agent else [chunk]:
                 agent = DEFAULT_AGENT_ID if own.agent_id is None else str(own.agent_id)
-                module, gained = own.module_id or DEFAULT_MODULE_ID, float(own.get_return())
-                totals.agent_returns[agent] += gained
-                totals.module_returns[module] += gained
-                for counter, key in ((totals.agent_steps, agent), (agent_steps, agent), (module_steps, module)):
-                    counter[key] += len(own)
-            if not chunk.is_done:
-                if runner.has_episode_callbacks:  # `on_episode_end` is given the earlier chunks.
-                    runner._ongoing_episodes_for_metrics[chunk.id_].append(chunk)
-                continue
-            if LOST not in chunk.custom_data:
-                finished += 1
-                self._log_episode(totals, durations.pop(seed))
-            self.forget([seed])
-        self._log_counts(env_steps, finished, agent_steps or {DEFAULT_AGENT_ID: 0}, module_steps)
+                module = own.module_id or DEFAULT_MODULE_ID
+                gained = float(own.get_return())
+                episode.agent_returns[agent] += gained
+                episode.module_returns[module] += gained
+                episode.agent_steps[agent] += len(own)
+                agent_steps[agent] += len(own)
+                module_steps[module] += len(own)
+            if not chunk.is_done and self._runner.has_episode_callbacks:  # `on_episode_end` gets the earlier chunks.
+                self._runner._ongoing_episodes_for_metrics[chunk.id_].append(chunk)
+        self._log_steps(env_steps, agent_steps or {DEFAULT_AGENT_ID: 0}, module_steps)
 
-    def _log_episode(self, totals: _Totals, duration_s: float | None) -> None:
-        runner = self._runner
-        per_agent = (dict(totals.agent_returns), dict(totals.module_returns), dict(totals.agent_steps))
-        whole = (totals.length, sum(totals.agent_returns.values()), duration_s)
-        runner._log_episode_metrics(*whole, *(per_agent if runner.config.is_multi_agent else ()))
+    def close(self, ended: list[Episode]) -> int:
+        """Takes the episodes whose last chunk has been added, and logs and returns how many of them finished."""
+        for episode in ended:
+            del self._open[episode.seed]
+            self._runner._ongoing_episodes_for_metrics.pop(episode.chunk_id, None)
+        finished = sum(episode.ending is Ending.FINISHED for episode in ended)
+        self._runner.metrics.log_value(names.NUM_EPISODES, finished, reduce="sum")
+        self._runner.metrics.log_value(names.NUM_EPISODES_LIFETIME, finished, reduce="lifetime_sum")
+        return finished
 
-    def _log_counts(self, env_steps: int, episodes: int, agent_steps: Any, module_steps: Any) -> None:
+    def report_in_order(self, first_group: int) -> None:
+        """Logs the returns that no longer wait for an earlier episode.
+
+        The first few to end in a row may all be short ones, so nothing is logged until `first_group` are ready.
+        """
+        ready = counted = 0
+        for episode in self._unreported:
+            is_endless = episode.steps > ENDLESS_STEPS and len(self._unreported) > ENDLESS_STEPS // 10
+            if episode.seed in self._open and episode.is_counted and not is_endless:
+                break
+            ready += 1
+            counted += episode.is_counted and episode.ending is Ending.FINISHED
+        if self._has_reported or counted >= first_group:
+            self._has_reported = True
+            self._report([self._unreported.popleft() for _ in range(ready)])
+
+    def report_all(self) -> None:
+        """Logs the return of every episode that is closed, where episodes are chosen without regard to length."""
+        self._report([episode for episode in self._unreported if episode.seed not in self._open])
+        self._unreported = deque(episode for episode in self._unreported if episode.seed in self._open)
+
+    def _report(self, episodes: list[Episode]) -> None:
+        for episode in episodes:
+            if episode.is_counted and episode.ending in (Ending.FINISHED, None) and episode.agent_returns:
+                outcome = Outcome(
+                    episode.steps,
+                    sum(episode.agent_returns.values()),
+                    episode.duration_s,
+                    dict(episode.agent_returns),
+                    dict(episode.module_returns),
+                    dict(episode.agent_steps),
+                )
+                self.outcomes.append(outcome)
+                self._runner._log_episode_metrics(*(outcome if self._runner.config.is_multi_agent else outcome[:3]))
+
+    def _log_steps(self, env_steps: int, agent_steps: Mapping[str, int], module_steps: Mapping[str, int]) -> None:
         log = self._runner.metrics.log_value
         log(names.NUM_ENV_STEPS_SAMPLED, env_steps, reduce="sum")
         log(names.NUM_ENV_STEPS_SAMPLED_LIFETIME, env_steps, reduce="lifetime_sum", with_throughput=True)
-        log(names.NUM_EPISODES, episodes, reduce="sum")
-        log(names.NUM_EPISODES_LIFETIME, episodes, reduce="lifetime_sum")
         for counts, name, lifetime_name in (
             (agent_steps, names.NUM_AGENT_STEPS_SAMPLED, names.NUM_AGENT_STEPS_SAMPLED_LIFETIME),
             (module_steps, names.NUM_MODULE_STEPS_SAMPLED, names.NUM_MODULE_STEPS_SAMPLED_LIFETIME),

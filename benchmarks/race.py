@@ -1,0 +1,116 @@
+"""Seconds from launch to a fixed return: `python -m benchmarks.race [TASK...]`, or `TASK:TRAINER` for one trainer.
+
+The simulators log their own episodes, so one referee judges every trainer. remote-sim gets no settings.
+"""
+
+import contextlib
+import math
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+
+from benchmarks.harness import ROOT, run_cases
+from benchmarks.rivals.trainers import DOCUMENTED, TUNED
+from benchmarks.tasks import LOG_VARIABLE, TASKS
+
+OURS = "remote-sim"
+SEEDS = 3
+# A rival is stopped once it has taken this many times as long, which is past the target.
+PATIENCE = {**dict.fromkeys(DOCUMENTED, 2.1), **dict.fromkeys(TUNED, 1.6)}
+SAMPLE_FACTORY = ROOT / "build" / "sample-factory"
+
+
+def command_of(trainer, task, seed):
+    if trainer == OURS:
+        target = "local://benchmarks.tasks:remote"
+        return ["-m", "sim_cli", "train", target, f"--init=name={task}", f"--seed={seed}"]
+    return ["-m", "benchmarks.rivals.trainers", trainer, task, str(seed)]
+
+
+@contextlib.contextmanager
+def launched(trainer, task, seed):
+    """Starts a trainer, and gives the file that its simulators log to."""
+    with tempfile.TemporaryDirectory() as folder:
+        log = Path(folder, "episodes")
+        log.touch()
+        path = [SAMPLE_FACTORY, ROOT] if trainer.startswith("sample-factory") else [ROOT]
+        environment = {**os.environ, LOG_VARIABLE: str(log), "PYTHONPATH": os.pathsep.join(map(str, path))}
+        with Path(folder, "output").open("w+") as output:
+            command = [sys.executable, *command_of(trainer, task, seed)]
+            process = psutil.Popen(command, cwd=folder, env=environment, stdout=output, stderr=subprocess.STDOUT)
+            try:
+                yield log, process
+            finally:
+                if process.poll() is not None:
+                    output.seek(0)
+                    raise RuntimeError(f"{trainer} stopped by itself:\n{output.read()[-3000:]}")
+                family = [process, *process.children(recursive=True)]
+                for member in family:
+                    with contextlib.suppress(psutil.Error):
+                        member.kill()
+                psutil.wait_procs(family, timeout=3)
+
+
+def judge(log, task):
+    """When the goal was reached, or None, and when the tenth instance took its first step.
+
+    Probes and checks of an env use fewer than ten, so that is when training has begun.
+    """
+    rows = [line.split() for line in log.read_text().rpartition("\n")[0].splitlines()]
+    first_steps = [float(row[1]) for row in rows if row[0] == "step"]
+    episodes = [(float(row[1]), float(row[2])) for row in rows if row[0] == "episode"]
+    total, reached_at = 0.0, None
+    for index, (ended_at, gained) in enumerate(episodes):
+        total += gained - (episodes[index - task.episodes][1] if index >= task.episodes else 0)
+        if index + 1 >= task.episodes and total / task.episodes >= task.goal:
+            reached_at = ended_at
+            break
+    return reached_at, first_steps[9] if len(first_steps) > 9 else math.inf
+
+
+def seconds_to_goal(trainer, task, seed, limit_s):
+    """The seconds to the goal, which are infinite past the limit, and to the start of training."""
+    began = time.time()
+    with launched(trainer, task, seed) as (log, process):
+        reached_at, training_at = None, math.inf
+        while reached_at is None and time.time() - began < limit_s and process.poll() is None:
+            time.sleep(0.5)
+            reached_at, training_at = judge(log, TASKS[task])
+    return (reached_at or math.inf) - began, training_at - began
+
+
+def runs_of(trainer, task, limit_s):
+    runs = []
+    for seed in range(SEEDS):
+        if sum(seconds == math.inf for seconds, _ in runs) <= SEEDS // 2:  # Otherwise the median is known.
+            runs.append(seconds_to_goal(trainer, task, seed, limit_s))
+    return [seconds for seconds, _ in runs], statistics.median(start for _, start in runs)
+
+
+def race(task):
+    seconds, start_s = runs_of(OURS, task, 300)
+    ours = statistics.median(seconds)
+    figures = {OURS: seconds, f"{OURS}, start-up": start_s}
+    for kind, trainers in (("documented", DOCUMENTED), ("tuned", TUNED)):
+        best = math.inf
+        for trainer in trainers:
+            figures[trainer], figures[f"{trainer}, start-up"] = runs_of(trainer, task, PATIENCE[trainer] * ours)
+            best = min(best, statistics.median(figures[trainer]))
+        figures[f"x the best {kind}"] = best / ours if best < math.inf else f"over {PATIENCE[trainer]}"
+    return figures
+
+
+def alone(task, trainer):
+    return dict(zip((trainer, "start-up"), runs_of(trainer, task, 300)))
+
+
+if __name__ == "__main__":
+    cases = {task: lambda task=task: race(task) for task in TASKS}
+    single = {name: lambda name=name: alone(*name.split(":")) for name in sys.argv[1:] if ":" in name}
+    run_cases({**cases, **single})

@@ -1,0 +1,63 @@
+"""The driver's means over recent episodes. No I/O.
+
+RLlib's own cover only the episodes of one iteration, which may be a single lucky one.
+"""
+
+from __future__ import annotations
+
+import statistics
+from collections import defaultdict, deque
+from typing import Any, Iterable, Mapping
+
+from ray.rllib.utils import metrics as names
+
+from bridge.rllib.sampling.metrics import Outcome
+
+# Fewer say too little about a policy.
+ENOUGH_EPISODES = 20
+
+
+class RecentReturns:
+    """Covers the episodes that were reported in an iteration, and earlier ones too if those are under `least`."""
+
+    def __init__(self, least: int) -> None:
+        self._least = least
+        self._outcomes: deque[Outcome] = deque()
+        self._new = 0
+
+    def add(self, outcomes: list[Outcome]) -> None:
+        """Takes in what a runner has reported."""
+        self._outcomes += outcomes
+        self._new += len(outcomes)
+
+    def write(self, results: dict[str, Any], *, multi_agent: bool) -> int:
+        """Puts the figures into an iteration's `env_runners` results, and returns how many episodes they cover."""
+        while len(self._outcomes) > max(self._new, self._least):
+            self._outcomes.popleft()
+        self._new = 0
+        if not self._outcomes:
+            return 0
+        lengths, totals, durations, agents, modules, agent_steps = zip(*self._outcomes)
+        results[names.EPISODE_RETURN_MEAN] = statistics.fmean(totals)
+        results[names.EPISODE_RETURN_MIN] = min(totals)
+        results[names.EPISODE_RETURN_MAX] = max(totals)
+        results[names.EPISODE_LEN_MEAN] = statistics.fmean(lengths)
+        results[names.EPISODE_LEN_MIN] = min(lengths)
+        results[names.EPISODE_LEN_MAX] = max(lengths)
+        results[names.EPISODE_DURATION_SEC_MEAN] = statistics.fmean(durations)
+        if multi_agent:
+            results[names.EPISODE_AGENT_RETURN_MEAN] = _means(agents)
+            results[names.EPISODE_MODULE_RETURN_MEAN] = _means(modules)
+            results[names.EPISODE_AGENT_STEPS] = _means(agent_steps)
+        else:  # RLlib's single-agent runner spells these differently.
+            results["agent_episode_return_mean"] = _means(agents)
+            results["module_episode_return_mean"] = _means(modules)
+        return len(self._outcomes)
+
+
+def _means(rows: Iterable[Mapping[str, float]]) -> dict[str, float]:
+    columns = defaultdict(list)
+    for row in rows:
+        for key, value in row.items():
+            columns[key].append(value)
+    return {key: statistics.fmean(values) for key, values in columns.items()}

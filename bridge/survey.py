@@ -1,0 +1,113 @@
+"""A first look at a target: what its simulator is like, how much room there is, and how long a step takes.
+
+It needs neither Ray nor torch, so `train` runs it while those load.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import time
+from dataclasses import dataclass, field
+
+from bridge.checking import random_action
+from bridge.fleet import Fleet
+from bridge.masks import has_choices
+from bridge.pool import Pool
+from bridge.settings import Settings
+from bridge.slots import Fault, Result
+from sim_protocol.errors import CapacityError, RemoteSimError
+from sim_protocol.rows import Rows
+from sim_protocol.spaces import Spaces
+from sim_protocol.v1 import simulator_pb2 as pb
+
+_SECONDS = 1.0
+_STEPS = 50
+_ATTEMPTS = 3
+
+
+@dataclass(frozen=True)
+class StepTimes:
+    """What one step costs, on average."""
+
+    wait_s: float  # by the clock
+    cpu_s: float  # in the simulator's process and its children
+
+
+@dataclass
+class Survey:
+    """What was found. `times` is None if no step was timed."""
+
+    description: pb.Description
+    heartbeats: list[pb.Heartbeat]
+    is_owned: bool
+    can_grow: bool
+    times: StepTimes | None = None
+    first_result: Result | None = field(default=None, repr=False)
+
+
+def survey_target(settings: Settings, *, probe: bool) -> Survey:
+    """Describes the target. With `probe`, it also times random steps of one instance for about a second.
+
+    The probe waits for a start, a reset and one step, however long they take.
+    """
+    # The claim asks for nothing; it makes servers say who else has one.
+    with contextlib.closing(Fleet(settings, pb.Claim(client="survey"))) as fleet:
+        description = fleet.describe()
+        heartbeats = [link.heartbeat for link in fleet.connect() if link.heartbeat]
+        survey = Survey(description, heartbeats, fleet.target.is_owned, fleet.target.can_grow)
+        loads = [description.load, *(heartbeat.load for heartbeat in heartbeats)]
+        if probe and any(load.used < load.capacity for load in loads) and _can_sample(description):
+            with contextlib.closing(Pool(settings, 1, description, wants_masks=True)) as pool:
+                _probe(pool, survey)
+    return survey
+
+
+def _can_sample(description: pb.Description) -> bool:
+    try:
+        Spaces.unpack(description.spaces).action.sample()
+    except RemoteSimError:
+        return False
+    return True
+
+
+def _probe(pool: Pool, survey: Survey) -> None:
+    """Faults in steps are left to training, which has the rules for them. A simulator that never starts is raised."""
+    pool.spaces.action.seed(0)
+    obeys_masks = pool.settings.action_masks and has_choices(pool.spaces.action)
+    steps = faults = 0
+    busy_s = cpu_s = spent_s = 0.0
+    latency_s = math.inf
+    latest: Result | None = None
+    while steps < _STEPS and spent_s < _SECONDS and faults < _ATTEMPTS:
+        began = time.monotonic()
+        if latest is None or pool.spaces.ends_episode(latest.value()):
+            pool.reset(0, steps + faults, pool.settings.reset_options)
+        else:
+            pool.step([0], Rows.of(random_action(pool.spaces, latest.value(), obeys_masks=obeys_masks)))
+        [event] = pool.wait(1)
+        usage = pool.take_usage()
+        if isinstance(event, Fault):
+            faults += 1
+            if isinstance(event.error, CapacityError):  # Another trainer was quicker.
+                break
+            if faults == _ATTEMPTS and survey.first_result is None:
+                raise event.error
+            pool.release(0)
+            latest = None
+            continue
+        assert isinstance(event, Result)
+        latest = event
+        if survey.first_result is None:  # Its time includes the start.
+            survey.first_result = event._replace(row=bytes(event.row))
+            continue
+        waited_s = time.monotonic() - began
+        spent_s += waited_s
+        if not event.is_reset:
+            steps += 1
+            # The simulator's own clock is the better one: this thread may have waited for its turn.
+            busy_s += usage.busy_s or waited_s
+            latency_s = min(latency_s, max(waited_s - usage.busy_s, 0) if usage.busy_s else 0)
+            cpu_s += usage.cpu_s
+    if steps:
+        survey.times = StepTimes(busy_s / steps + latency_s, cpu_s / steps)

@@ -1,0 +1,62 @@
+"""When `remote-sim train` stops."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import signal
+import threading
+from typing import Iterator, NamedTuple
+
+# An iteration that is nearly over may finish.
+_GRACE_S = 2.0
+
+
+class TimeIsUp(KeyboardInterrupt):
+    """Ends an iteration that would outlast `--stop-seconds`, by the way that Ctrl-C takes."""
+
+
+class Stop(NamedTuple):
+    """The `--stop-*` options."""
+
+    mean_return: float | None
+    steps: int | None
+    iterations: int | None
+    seconds: float | None
+
+    def is_behind(self, steps: int, iteration: int) -> bool:
+        """Whether a run has reached its count of steps or of iterations."""
+        return steps >= (self.steps or math.inf) or iteration >= (self.iterations or math.inf)
+
+    def seconds_left(self, steps: int, iteration: int, elapsed_s: float, iteration_s: float, speed: float) -> float:
+        """An estimate from the last iteration's length and speed. It is 0 or less once the run is to stop."""
+        return min(
+            math.inf if self.steps is None else (self.steps - steps) / max(speed, 1e-9),
+            math.inf if self.iterations is None else (self.iterations - iteration) * iteration_s,
+            math.inf if self.seconds is None else self.seconds - elapsed_s,
+        )
+
+    @contextlib.contextmanager
+    def interrupting(self, elapsed_s: float) -> Iterator[None]:
+        """Raises TimeIsUp in the block, shortly after the run's seconds are over."""
+        if self.seconds is None:
+            yield
+            return
+        is_over = threading.Event()
+
+        def on_signal(*_: object) -> None:
+            raise TimeIsUp if is_over.is_set() else KeyboardInterrupt
+
+        def ring() -> None:
+            is_over.set()
+            signal.raise_signal(signal.SIGTERM)
+
+        timer = threading.Timer(min(self.seconds - elapsed_s + _GRACE_S, threading.TIMEOUT_MAX), ring)
+        earlier = signal.signal(signal.SIGTERM, on_signal)
+        timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
+            timer.join()
+            signal.signal(signal.SIGTERM, earlier)
