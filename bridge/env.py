@@ -51,8 +51,8 @@ class OneInstance:
             fault, event = event, self._exchange.truncation(event, self._latest)
             if event is None:
                 raise fault.error
-        self._latest = event
-        return event.value()
+        self._latest = self._exchange.noted(event)
+        return self._latest.value()
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> Any:
         """Calls a public method of the simulator, or reads a public attribute."""

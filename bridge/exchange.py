@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import logging
+import math
 from typing import Any, Sequence
 
 from bridge.pool import Pool
@@ -9,8 +11,11 @@ from bridge.settings import Settings
 from bridge.slots import Answer, Fault, Result
 from sim_protocol.errors import ConfigError, RemoteSimError, costs_only_the_episode
 from sim_protocol.rows import pack_value, unpack_value
-from sim_protocol.spaces import EVERYONE
+from sim_protocol.spaces import EVERYONE, of_actors
+from sim_protocol.throttle import ThrottledLog
 from sim_protocol.v1 import simulator_pb2 as pb
+
+log = logging.getLogger(__name__)
 
 LOST_KEY = "remote_sim_lost"
 
@@ -25,6 +30,9 @@ class Exchange:
         self.metadata = {"render_modes": [], **(unpack_value(self.pool.description.metadata) or {})}
         self.render_mode = self.pool.description.render_mode or settings.render_mode
         self._is_interrupted = False
+        self._steps = [0] * size
+        self._agents: list[dict[Any, Any]] = [{} for _ in range(size)]  # the last observation of each that is there
+        self._warn = ThrottledLog(log, logging.WARNING, burst=3, period_s=60)
 
     def __enter__(self) -> Pool:
         """Guards one call. If Ctrl-C cuts it short, a reply may be half read or still on its way."""
@@ -52,17 +60,42 @@ class Exchange:
         scenario = self.settings.reset_options
         return given if scenario is None else {**scenario, **(given or {})}
 
+    def noted(self, result: Result) -> Result:
+        """Takes note of a result, and gives it back, truncated if its episode has reached `max_episode_steps`."""
+        slot = result.slot
+        self._steps[slot] = 0 if result.is_reset else self._steps[slot] + 1
+        if self.pool.spaces.multi_agent:
+            self._note_agents(result)
+        if self._steps[slot] < (self.settings.max_episode_steps or math.inf):
+            return result
+        observation, reward, terminated, truncated, info = value = result.value()
+        if not self.pool.spaces.multi_agent:
+            return Result.made_up(slot, (observation, reward, terminated, True, info))
+        if self.pool.spaces.ends_episode(value):
+            return result
+        waiting = self._agents[slot]
+        flags = {**truncated, **dict.fromkeys([*waiting, EVERYONE], True)}
+        return Result.made_up(
+            slot, ({**waiting, **observation}, {**dict.fromkeys(waiting, 0.0), **reward}, terminated, flags, info)
+        )
+
+    def _note_agents(self, result: Result) -> None:
+        observations, _, terminated, truncated, _ = result.value()
+        seen = observations if result.is_reset else {**self._agents[result.slot], **observations}
+        self._agents[result.slot] = of_actors((seen, None, terminated, truncated, None))
+
     def truncation(self, fault: Fault, latest: Result | None) -> Result | None:
         """With `on_lost="truncate"`, the step that stands in for a lost one."""
         if self.settings.on_lost != "truncate" or not costs_only_the_episode(fault.error) or not latest:
             return None
-        observation, info = latest.value()[0], {LOST_KEY: str(fault.error)}
-        if self.pool.spaces.multi_agent:
-            flags = {EVERYONE: False}, {EVERYONE: True}
-            return Result.made_up(
-                fault.slot, (observation, dict.fromkeys(observation, 0.0), *flags, {"__common__": info})
-            )
-        return Result.made_up(fault.slot, (observation, 0.0, False, True, info))
+        self._warn(f"an episode was truncated: {fault.error}")
+        info = {LOST_KEY: str(fault.error)}
+        if not self.pool.spaces.multi_agent:
+            return Result.made_up(fault.slot, (latest.value()[0], 0.0, False, True, info))
+        # Agents that wait for their turn need a last observation too.
+        agents = self._agents[fault.slot]
+        flags = {EVERYONE: False}, {EVERYONE: True}
+        return Result.made_up(fault.slot, (agents, dict.fromkeys(agents, 0.0), *flags, {"__common__": info}))
 
     def call(self, calls: Sequence[pb.Call]) -> tuple[Any, ...]:
         with self as pool:

@@ -12,7 +12,7 @@ from gymnasium import Space, spaces
 
 from sim_protocol.conform import ARRAY_SPACES, inside
 from sim_protocol.errors import ConfigError
-from sim_protocol.spaces import Spaces
+from sim_protocol.spaces import OpaqueSpace, Spaces
 
 # The keys and indices that lead from the root of a space to one of its leaves.
 Path = List[Union[str, int]]
@@ -126,4 +126,5 @@ def _is_fit(leaf: Space) -> bool:
 
 
 def _show(space: Space) -> str:
-    return f"a {getattr(space, 'name', type(space).__name__)}" if len(repr(space)) > 60 else repr(space)
+    is_own_kind = isinstance(space, OpaqueSpace)
+    return f"a {getattr(space, 'name', type(space).__name__)}" if is_own_kind or len(repr(space)) > 60 else repr(space)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import random
+import re
 import time
 
 import grpc
@@ -30,6 +32,15 @@ log = logging.getLogger(__name__)
 
 _RETRY_S = 0.5
 _GREETING_S = 1.0
+_STATUS_S = 2.0
+
+
+def short_name(simulator: str) -> str:
+    """What stays the same however a simulator is named: `sims/boiler.py:Boiler` and `sims.boiler:Boiler` give one."""
+    module, _, attribute = simulator.rpartition(":")
+    if not attribute.replace(".", "_").isidentifier():  # A Gymnasium id means the same whichever module registers it.
+        return attribute
+    return f"{re.split(r'[./]', re.sub(r'[.]py$', '', module))[-1]}:{attribute}"
 
 
 class Fleet:
@@ -133,7 +144,10 @@ class Fleet:
     def describe(self) -> pb.Description:
         """Asks the emptiest server, and the others if it cannot tell."""
         errors: list[RemoteSimError] = []
-        for link in sorted(self.connect(), key=lambda link: (-link.free, random.random())):
+        links = self.connect()
+        if len(links) > 1:
+            self._refuse_mixed_simulators(links)
+        for link in sorted(links, key=lambda link: (-link.free, random.random())):
             try:
                 description = self._describe_at(link)
             except (NoServerError, SimulatorStartError) as error:
@@ -146,6 +160,21 @@ class Fleet:
                 raise ProtocolError(f"{link.address} speaks protocol version {theirs}, not {PROTOCOL_VERSION}")
             return description
         raise errors[0]
+
+    def _refuse_mixed_simulators(self, links: list[Link]) -> None:
+        """Their spaces may well be equal, and then nothing else would show it."""
+        with contextlib.ExitStack() as channels:
+            calls = {
+                link.address: SimulatorStub(channels.enter_context(self.dialer.channel(link.address))).GetStatus.future(
+                    pb.StatusRequest(), timeout=_STATUS_S, metadata=self.dialer.metadata
+                )
+                for link in links
+            }
+            # A server that does not say is checked when its first instance opens.
+            names = {address: call.result().name for address, call in calls.items() if not call.exception()}
+        if len({short_name(name) for name in names.values() if name}) > 1:
+            listed = ", ".join(f"{name} on {address}" for address, name in names.items())
+            raise ConfigError(f"the servers of one target must all run one simulator, but there are {listed}")
 
     def _describe_at(self, link: Link) -> pb.Description:
         limit_s = self._settings.start_timeout_s or self._settings.max_call_s

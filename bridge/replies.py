@@ -8,7 +8,7 @@ import math
 import time
 from typing import Any
 
-from bridge.fleet import Fleet
+from bridge.fleet import Fleet, short_name
 from bridge.link import Link
 from bridge.patience import Patience, Phase
 from bridge.slot_table import SlotTable
@@ -105,6 +105,9 @@ class Replies:
                 log.warning("%s: %s", link.address, notice[:1000])
 
     def _accept(self, description: pb.Description) -> None:
+        expected = self._description.name
+        if expected and description.name and short_name(description.name) != short_name(expected):
+            raise errors.ProtocolError(f"it runs {description.name}, but the target's simulator is {expected}")
         key = description.spaces.SerializeToString()
         if key not in self._accepted_spaces:
             theirs = Spaces.unpack(description.spaces)

@@ -147,6 +147,7 @@ class RemoteSimVectorEnv(VectorEnv):
     def _collect(self, min_ready: int, timeout_s: float) -> None:
         exchange, deadline = self._exchange, time.monotonic() + timeout_s
         resets_at_once = self.autoreset_mode is AutoresetMode.SAME_STEP
+        counts_steps = bool(exchange.settings.max_episode_steps)
         while self._awaited:
             has_enough = len(self._ready) + len(self._faults) >= min_ready
             event: Any
@@ -159,6 +160,8 @@ class RemoteSimVectorEnv(VectorEnv):
                         self._final.pop(index, None)
                         self._awaited.discard(index)
                         continue
+                if counts_steps:
+                    event = exchange.noted(event)
                 self._latest[index] = event
                 if resets_at_once and _ends_episode(event):
                     self._final[index], self._latest[index] = event, None

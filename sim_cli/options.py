@@ -48,6 +48,8 @@ def parse_json(source: bytes) -> Any:
 
 def read_settings(file: str) -> object:
     """What a YAML or JSON settings file holds."""
+    if file.lower().endswith(".py"):
+        raise ConfigError(f"{file} is Python. Write its settings as YAML, or call `bridge.autoconfigure` on its config")
     text = read_file(file, "settings file")
     if len(text) > _MAX_FILE_BYTES:
         raise ConfigError(f"{file} is larger than 1 MiB, so it is no settings file")

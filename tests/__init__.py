@@ -23,6 +23,5 @@ os.environ.update(
     no_proxy="localhost,127.0.0.1",
     SDL_VIDEODRIVER="dummy",
     SDL_AUDIODRIVER="dummy",
-    OMP_NUM_THREADS="1",
     PYTHONPATH=os.pathsep.join([str(ROOT), str(ROOT / "examples")]),
 )

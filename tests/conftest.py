@@ -57,7 +57,5 @@ def ray_cluster():
 
     from bridge.rllib.runs.ray_session import ray_running
 
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("bridge.rllib.runs.ray_session.granted_cpus", lambda: 8)
-        with ray_running():
-            yield ray
+    with ray_running(least_cpus=8):
+        yield ray

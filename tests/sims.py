@@ -6,6 +6,7 @@ import dataclasses
 import enum
 import os
 import pickle
+import random
 import signal
 import subprocess
 import sys
@@ -131,7 +132,7 @@ class Flaky(Counter):
         self.faults, self.one_in = faults, one_in
 
     def reset(self, *, seed=None, options=None):
-        luck = np.random.default_rng([seed, 1])
+        luck = np.random.default_rng(None if seed is None else [seed, 1])
         self.fault = str(luck.choice(self.faults)) if luck.integers(self.one_in) == 0 else ""
         self.fault_step = int(luck.integers(1, 4))
         return super().reset(seed=seed, options=options)
@@ -369,6 +370,132 @@ class Camera(Counter):
 
     def observe(self):
         return np.full((1080, 1920, 3), self.steps % 256, np.uint8)
+
+
+class Computes(Counter):
+    def step(self, action):
+        until = time.process_time() + 0.02
+        while time.process_time() < until:
+            pass
+        return super().step(action)
+
+
+class Strict(Sampler):
+    """Raises if an action is outside its space."""
+
+    def step(self, action):
+        assert self.action_space.contains(action), repr(action)
+        return super().step(action)
+
+
+class Choosy(gym.Env):
+    """Allows two of six actions, says which by way of `source`, and raises on any other."""
+
+    action_space = spaces.Discrete(6, start=10)
+
+    def __init__(self, source):
+        self.source, board = source, spaces.Box(0, 1, (2,))
+        self.observation_space = spaces.Dict(board=board, action_mask=spaces.MultiBinary(6))
+        if source != "observation":
+            self.observation_space = board
+        if source == "method":
+            self.action_masks = lambda: self.legal
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.steps = 0
+        return self.observe()
+
+    def step(self, action):
+        assert self.legal[action - 10], "an illegal action was taken"
+        self.steps += 1
+        observation, info = self.observe()
+        return observation, float(action), self.steps >= 8, False, info
+
+    def observe(self):
+        self.legal, board = self.np_random.permutation(6) < 2, self.np_random.random(2, np.float32)
+        if self.source == "observation":
+            return {"board": board, "action_mask": self.legal.astype(np.int8)}, {}
+        masks = {"info": self.legal.tolist(), "additive": np.where(self.legal, 0, -np.inf), "short": [1, 0]}
+        return board, {"action_mask": masks[self.source]} if self.source in masks else {}
+
+
+class Maze(Counter):
+    """Costs 1 a step, for 10 or 190 steps, so the mean return is -100 whatever the policy does."""
+
+    def reset(self, *, seed=None, options=None):
+        outcome = super().reset(seed=seed, options=options)
+        self.length = int(self.np_random.choice([10, 190]))
+        return outcome
+
+    def step(self, action):
+        observation, _, *rest = super().step(action)
+        return (observation, -1.0, *rest)
+
+
+class UsesGlobalRandom(Counter):
+    def __init__(self):
+        super().__init__()
+        self.bias = np.random.random()
+
+    def observe(self):
+        return np.array([self.bias, np.random.random(), random.random(), self.steps])
+
+
+class Shifts(Relay):
+    """Agents come and go by `script`, which lists for each step who is seen, who terminates and who is truncated."""
+
+    possible_agents = agents = ("a", "b", "c")
+
+    def __init__(self, script, is_sloppy=False):
+        self.script, self.is_sloppy = script, is_sloppy
+
+    def reset(self, *, seed=None, options=None):
+        self.steps = -1
+        return self.step({})[::4]
+
+    def step(self, actions):
+        self.steps += 1
+        seen, *flags = self.script[self.steps]
+        terminated, truncated = ({**dict.fromkeys(who.strip("*"), True), "__all__": "*" in who} for who in flags)
+        if self.is_sloppy:
+            rewards = {agent: np.ones(1) for agent in actions if agent != "b"}
+            return {agent: [self.steps, 0] for agent in seen}, rewards, terminated, truncated, None
+        observations = {agent: np.array([self.steps, 0], np.float32) for agent in seen}
+        return observations, dict.fromkeys(actions, 1.0), terminated, truncated, {}
+
+
+class Team:
+    """Two Counters as two agents, which act together or in turn. Each leaves when its own count is over."""
+
+    possible_agents = agents = ("a", "b")
+
+    def __init__(self, takes_turns):
+        self.takes_turns, self.counters = takes_turns, {"a": Counter(), "b": Counter()}
+
+    def get_observation_space(self, agent):
+        return Counter.observation_space
+
+    def get_action_space(self, agent):
+        return Counter.action_space
+
+    def reset(self, *, seed=None, options=None):
+        for number, counter in enumerate(self.counters.values()):
+            counter.reset(seed=seed + number)
+        self.present = ["a", "b"]
+        return self.observe(self.present[: 1 if self.takes_turns else 2]), {}
+
+    def step(self, actions):
+        outcomes = {agent: self.counters[agent].step(action) for agent, action in actions.items()}
+        leaving = [agent for agent, outcome in outcomes.items() if outcome[2]]
+        self.present = [agent for agent in reversed(self.present) if agent not in leaving]
+        shown = leaving + self.present[: 1 if self.takes_turns else 2]
+        terminated = {**dict.fromkeys(leaving, True), "__all__": not self.present}
+        rewards = {agent: outcome[1] for agent, outcome in outcomes.items()}
+        return self.observe(shown), rewards, terminated, {"__all__": False}, {}
+
+    def observe(self, agents):
+        return {agent: self.counters[agent].observe() for agent in agents}
 
 
 def screen():

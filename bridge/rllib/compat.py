@@ -36,6 +36,8 @@ def is_stock_pipeline(pipeline: ConnectorPipelineV2, skipped: int = 0) -> bool:
 
 
 class _EpisodeWithAnAgentToCome(MultiAgentEpisode):
+    __slots__ = ()
+
     @property
     def agent_ids(self) -> set[Hashable]:
         return {*self.agent_episodes, _NOBODY}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from urllib.parse import urlsplit
 
 from bridge.settings import Settings
@@ -9,11 +10,14 @@ from bridge.targets.base import Target
 from sim_protocol.errors import ConfigError
 from sim_protocol.transport import join_address
 
+# `urlsplit` alone would drop whatever else stands around the host and the port.
+_ADDRESS = re.compile(r"(\[[\w:.%-]+\]|[\w.-]+):\d+")
+
 
 def split_address(text: str) -> tuple[str, int]:
     try:
         parts = urlsplit("//" + text.strip().strip("/"))
-        if parts.hostname and parts.port and not (parts.path or parts.query or " " in parts.netloc):
+        if parts.hostname and parts.port and _ADDRESS.fullmatch(text.strip().strip("/")):
             return parts.hostname, parts.port
     except ValueError:
         pass
@@ -28,7 +32,7 @@ def split_address(text: str) -> tuple[str, int]:
 class StaticTarget(Target):
     def __init__(self, text: str, settings: Settings) -> None:
         super().__init__(settings)
-        listed = [join_address(*split_address(address)) for address in text.split(",") if address.strip()]
+        listed = [join_address(*split_address(address)) for address in re.split("[,;\n]", text) if address.strip()]
         self._addresses = list(dict.fromkeys(listed))
 
     def addresses(self) -> list[str]:

@@ -4,6 +4,9 @@ import numpy as np
 from ray.rllib.algorithms.ppo import PPOConfig
 
 from bridge import RemoteSimEnv, autoconfigure
+from bridge.rllib.autoconfig.configure import configure
+from bridge.rllib.autoconfig.defaults import blank_config
+from bridge.rllib.runs.settings_file import apply_settings
 from tests import sims
 
 SMALL_MODEL = {"fcnet_hiddens": [16]}
@@ -43,3 +46,14 @@ def assert_replays(chunks, **init):
             assert chunk.is_terminated == terminated
             t += len(chunk)
     return episodes
+
+
+def recommended(env_config, algorithm="PPO", probe=False, **settings):
+    """What `train` would use, made small."""
+    small = {"train_batch_size_per_learner": 64, "min_time_s_per_iteration": 0, "num_envs_per_env_runner": 2}
+    if algorithm in ("DQN", "SAC"):
+        small.update(num_steps_sampled_before_learning_starts=16, min_sample_timesteps_per_iteration=40)
+        small["train_batch_size_per_learner"] = 16
+    config = blank_config(algorithm, env_config)
+    apply_settings(config, {"num_env_runners": 0, **small, **settings}, "the test")
+    return configure(config, probe=probe, recommends=True)

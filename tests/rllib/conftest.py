@@ -1,6 +1,7 @@
 import pytest
 
 from bridge import autoconfigure
+from bridge.rllib.runs.ray_session import ray_for
 from tests.helpers import Server
 from tests.rllib.common import local_runner
 
@@ -25,6 +26,19 @@ def runner(cleanup):
 def build(ray_cluster, cleanup):
     def make(config, **options):
         algorithm = autoconfigure(config, **options).build_algo()
+        cleanup.callback(algorithm.stop)
+        return algorithm
+
+    return make
+
+
+@pytest.fixture
+def build_here(cleanup):
+    """Builds a config that is ready, as `train` does where no part of it is remote."""
+
+    def make(config):
+        cleanup.enter_context(ray_for(config))
+        algorithm = config.build_algo()
         cleanup.callback(algorithm.stop)
         return algorithm
 

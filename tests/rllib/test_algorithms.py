@@ -78,8 +78,8 @@ def test_each_algorithm_trains_and_its_weights_reach_the_runners(kind, target, r
     if kind in (DQNConfig, SACConfig):  # With one env, each runner's step would bring one update.
         trained = result["learners"]["__all_modules__"]["num_env_steps_trained_lifetime"] / 16
         assert trained >= 0.75 * result["env_runners"]["num_env_steps_sampled_lifetime"] / max(runners, 1)
-    if kind in (APPOConfig, IMPALAConfig):  # These count calls, so each must be full.
-        assert on_runners(algorithm, lambda runner: sum(map(len, runner.sample()))) == [4 * 50] * runners
+    if kind in (APPOConfig, IMPALAConfig):  # These count calls, so three must make a batch of 500.
+        assert on_runners(algorithm, lambda runner: sum(map(len, runner.sample()))) == [167] * runners
 
 
 def test_a_slow_or_starved_runner_idles_no_other(counter, build):
@@ -97,7 +97,7 @@ def test_a_slow_or_starved_runner_idles_no_other(counter, build):
                 known = runner._pool.description
                 runner._settings = Settings.parse(runner.config.env_config, **changes)
                 runner._pool = type(runner._pool)(runner._settings, 4, known, runner._pool.fleet.claim)
-                runner._loop, runner._situation = None, ()
+                runner._sampler = None
 
         on_runners(algorithm, change)
 
@@ -182,7 +182,7 @@ def test_a_fatal_error_is_raised_in_the_users_process(kind, build, tmp_path, cap
 
 
 def test_an_error_in_the_users_callback_is_raised_too(counter, build):
-    algorithm = build(base_config(counter).callbacks(on_episode_step=lambda **_: 1 / 0))
+    algorithm = build(base_config(counter).env_runners(num_env_runners=1).callbacks(on_episode_step=lambda **_: 1 / 0))
     with pytest.raises(RemoteSimError, match="ZeroDivisionError"):
         algorithm.train()
 

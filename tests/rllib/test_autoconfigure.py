@@ -1,7 +1,12 @@
+import subprocess
+import sys
+
 import gymnasium as gym
 import pytest
 from ray import tune
+from ray.rllib.algorithms.appo import APPOConfig
 from ray.rllib.algorithms.dqn import DQNConfig
+from ray.rllib.algorithms.ppo import PPOConfig
 from ray.rllib.core.rl_module.multi_rl_module import MultiRLModuleSpec
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from ray.rllib.core.rl_module.torch import TorchRLModule
@@ -19,26 +24,51 @@ from tests.rllib.common import base_config
 from tests.sims import Counter
 
 
-def test_a_waiting_simulator_gets_more_instances_and_the_table_says_why(counter, caplog):
-    quick, slow = (
-        base_config(counter, init={"step_s": s}).training(train_batch_size_per_learner=800) for s in (0, 0.5)
-    )
+def total(config):
+    return config.num_envs_per_env_runner * max(config.num_env_runners, 1)
 
-    def probe_until(config, fits):
-        """A probe times only a few steps, so one stall of a loaded machine can sway it."""
-        for _ in range(10):
-            caplog.clear()
-            tuned = autoconfigure(config)
-            if fits(tuned):
-                return tuned
-        pytest.fail(caplog.text)
 
-    probe_until(quick, lambda tuned: tuned.num_envs_per_env_runner < 50)
-    tuned = probe_until(slow, lambda tuned: tuned.num_envs_per_env_runner * tuned.num_env_runners == 50)
+def test_a_waiting_simulator_gets_many_instances_and_the_table_says_why(counter, caplog):
+    slow = base_config(counter, init={"step_s": 0.5}).training(train_batch_size_per_learner=800)
+    tuned = autoconfigure(slow)
+    assert (tuned.num_envs_per_env_runner, tuned.num_env_runners) == (50, 0)
     [table] = [record.message for record in caplog.records if record.name == "bridge.autoconfigure"]
     assert "fragments of at least 16 steps" in table and "sample_timeout_s" in table
     assert (tuned.env_runner_cls, slow.env_runner_cls) == (RemoteSimEnvRunner, None)
+    assert (tuned.lr, tuned.num_epochs, tuned.learner_class) == (slow.lr, slow.num_epochs, slow.learner_class)
     tuned.validate()
+
+
+def test_a_slow_start_hides_neither_the_time_of_a_step_nor_that_it_computes(monkeypatch):
+    monkeypatch.setattr("bridge.resources.granted_cpus", lambda: 2)
+    monkeypatch.setattr("ray.is_initialized", lambda: False)
+    config = base_config("local://tests.sims:Computes", init={"reset_s": 5.5})
+    tuned = autoconfigure(config.training(train_batch_size_per_learner=4000))
+    assert 0.02 <= tuned.remote_sim["step_s"] < 1
+    assert 8 <= total(tuned) < 64  # 8 on an idle machine. Others who share the CPUs stretch a step.
+
+
+def test_what_was_not_timed_is_not_shown_as_measured(caplog):
+    autoconfigure(base_config("local://tests.sims:Counter").training(train_batch_size_per_learner=4000), probe=False)
+    assert "no step was timed" in caplog.text and " ms" not in caplog.text
+
+
+def test_sizing_leaves_room_for_a_recurrent_models_sequences(counter):
+    for kind in (PPOConfig, APPOConfig):
+        config = base_config(counter, kind).training(train_batch_size_per_learner=1000)
+        tuned = autoconfigure(config.rl_module(model_config={"use_lstm": True, "max_seq_len": 100}), probe=False)
+        assert (total(tuned), tuned.get_rollout_fragment_length()) == (10, 100)
+
+
+@pytest.mark.parametrize("cpus", [2, 3, 4, 8])
+@pytest.mark.parametrize("kind", [PPOConfig, APPOConfig])
+def test_tune_is_asked_for_no_more_cpus_than_there_are(kind, cpus, counter, monkeypatch):
+    monkeypatch.setattr("bridge.resources.granted_cpus", lambda: cpus)
+    monkeypatch.setattr("ray.is_initialized", lambda: False)
+    config = base_config(counter, kind).env_runners(num_envs_per_env_runner=1)
+    tuned = autoconfigure(config.evaluation(evaluation_num_env_runners=int(cpus > 4)), probe=False)
+    asked = tuned.algo_class.default_resource_request(tuned.to_dict()).required_resources["CPU"]
+    assert cpus - 1 <= asked <= cpus
 
 
 def test_what_the_user_set_stays_even_if_it_is_the_default(counter):
@@ -126,6 +156,35 @@ def test_a_registered_env_brings_its_own_config(counter, ray_cluster):
     assert tuned.env_config == {"target": counter, "init": {"length": 4}}
 
 
-def test_cpus_are_counted_on_the_ray_cluster(counter, ray_cluster, caplog):
-    autoconfigure(base_config(counter).training(train_batch_size_per_learner=4000), probe=False)
-    assert any("drive 168 instances" in record.message for record in caplog.records)  # 8 CPUs x (1 + 20)
+def test_cpus_are_counted_on_the_ray_cluster(counter, ray_cluster):
+    config = base_config(counter).env_runners(num_envs_per_env_runner=1)
+    assert autoconfigure(config, probe=False).num_env_runners == 7
+
+
+class Narrowed(RemoteSimEnv):
+    def __init__(self, config):
+        super().__init__(config)
+        self.action_space = gym.spaces.Discrete(2)
+
+
+@pytest.mark.parametrize(
+    ("env", "message"),
+    [
+        (Narrowed, r"changes its `action_space` to Discrete\(2\)"),
+        (lambda config: RemoteSimEnv(config, init={"length": 3 + config.worker_index}), "reads `worker_index`"),
+    ],
+)
+def test_code_around_the_env_is_not_skipped_silently(env, message, counter):
+    with pytest.raises(ConfigError, match=message):
+        autoconfigure(base_config(counter).environment(env), probe=False)
+
+
+@pytest.mark.parametrize("imports", [("bridge", "ray.rllib.algorithms.ppo"), ("ray.rllib.algorithms.ppo", "bridge")])
+def test_what_the_user_set_stays_in_either_order_of_imports(imports, counter):
+    script = f"""
+import {imports[0]}, {imports[1]}
+config = ray.rllib.algorithms.ppo.PPOConfig().environment(bridge.RemoteSimEnv, env_config={{"target": "{counter}"}})
+config = bridge.autoconfigure(config.env_runners(num_env_runners=2, num_envs_per_env_runner=1), probe=False)
+print(config.num_env_runners, config.num_envs_per_env_runner)
+"""
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "2 1\n"

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 from pettingzoo.classic import rps_v2, tictactoe_v3
+from ray.rllib.env.multi_agent_episode import MultiAgentEpisode
 
 from bridge import ConfigError, RemoteSimEnv, RemoteSimMultiAgentEnv, autoconfigure, load_policy
 from tests.helpers import assert_identical
@@ -106,3 +107,51 @@ def test_a_wrapper_around_a_multi_agent_simulator_applies(closing):
     env = closing(RemoteSimMultiAgentEnv("local://tests.sims:wrapped_pair"))
     env.reset()
     assert env.step({0: 0, 1: 0})[1] == {0: 7, 1: 7}
+
+
+@pytest.mark.parametrize("is_sloppy", [False, True])
+@pytest.mark.parametrize(
+    ("script", "expected"),
+    [
+        # Each step lists who is seen, who terminates and who is truncated. A star is the whole episode.
+        ([("a", "", ""), ("ab", "a", ""), ("b", "", ""), ("b", "b*", "")], {"a": (1, "ends"), "b": (2, "ends")}),
+        (
+            [("a", "", ""), ("a", "a", ""), ("", "", ""), ("c", "", ""), ("c", "*", "")],
+            {"a": (1, "ends"), "c": (1, "ends")},
+        ),
+        ([("ab", "", ""), ("ab", "a", ""), ("b", "", "b*")], {"a": (1, "ends"), "b": (2, "is cut")}),
+        ([("a", "", ""), ("b", "", ""), ("a", "", ""), ("b", "", "*")], {"a": (2, "is cut"), "b": (1, "is cut")}),
+        (
+            [("abc", "", ""), ("abc", "a", ""), ("abc", "ab", "c")],
+            {"a": (1, "ends"), "b": (2, "ends"), "c": (2, "is cut")},
+        ),
+    ],
+)
+def test_the_simulators_flags_alone_end_an_episode(script, expected, is_sloppy, runner):
+    own = runner(base_config("local://tests.sims:Shifts", init={"script": script, "is_sloppy": is_sloppy}), envs=1)
+    length = len(script) - 1
+    for size in (length, 1):  # The second time, it is handed over after every step.
+        chunks = [chunk for _ in range(length // size) for chunk in own.sample(num_timesteps=size)]
+        seen = {}
+        for agent, part in [pair for chunk in chunks for pair in chunk.agent_episodes.items()]:
+            ending = "ends" if part.is_terminated else "is cut" if part.is_truncated else "goes on"
+            seen[agent] = (seen.get(agent, (0,))[0] + len(part), ending)
+        assert (seen, chunks[-1].env_t, chunks[-1].is_done) == (expected, length, True)
+
+
+def test_an_agent_that_comes_back_is_refused_in_one_line(runner):
+    script = [("ab", "", ""), ("ab", "a", ""), ("ab", "", "")]
+    with pytest.raises(ConfigError, match="'a' is observed after its episode ended"):
+        runner(base_config("local://tests.sims:Shifts", init={"script": script})).sample()
+
+
+def test_a_lost_turn_based_step_is_one_that_rllib_takes(closing, caplog):
+    script = [("a", "", ""), ("b", "", "")]  # The step after these raises.
+    env = closing(RemoteSimMultiAgentEnv("local://tests.sims:Shifts", init={"script": script}, on_lost="truncate"))
+    episode = MultiAgentEpisode(agent_to_module_mapping_fn=lambda *_: "p")
+    episode.add_env_reset(observations=env.reset()[0])
+    for actions in ({"a": 1}, {"b": 1}):
+        observations, rewards, terminated, truncated, infos = env.step(actions)
+        episode.add_env_step(observations, actions, rewards, infos, terminateds=terminated, truncateds=truncated)
+    assert [(len(own), own.is_truncated) for own in episode.agent_episodes.values()] == [(1, True)] * 2
+    assert "an episode was truncated" in caplog.text

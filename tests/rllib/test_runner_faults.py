@@ -1,5 +1,6 @@
 """Faults as one runner meets them. Each test also checks the data."""
 
+import os
 import pickle
 import signal
 import threading
@@ -61,7 +62,7 @@ def test_a_fault_can_be_replayed(config, runner, puppet_server, tmp_path, caplog
     own = runner(config(puppet_server.address, reset_options=options, init={"length": 8}))
     eventually(lambda: collect(own, 1) and (tmp_path / "faults").exists())
     file = sorted((tmp_path / "faults").iterdir())[0]
-    assert "remote-sim replay " in caplog.text
+    assert "remote-sim replay " in caplog.text and file.stat().st_mode & 0o077 == 0
     again = cli("replay", file, puppet_server.address)
     assert again.returncode == 1
     assert "at step 4, with the action np.int32(2)" in again.stderr and "the solver diverged" in again.stderr
@@ -160,7 +161,7 @@ def test_a_draining_server_loses_no_episode(config, runner, serve):
     while old.process.poll() is None:
         chunks += collect(own, 1)
     assert_replays(chunks)
-    assert (health(own)["episodes_lost"], type(own._loop.recorder)) == (0, ColumnRecorder)
+    assert (health(own)["episodes_lost"], type(own._sampler.loop.recorder)) == (0, ColumnRecorder)
 
 
 def test_trainers_share_servers_evenly_and_make_room_for_evaluation(config, runner, serve):
@@ -183,7 +184,7 @@ def test_trainers_share_servers_evenly_and_make_room_for_evaluation(config, runn
 
 @pytest.mark.parametrize("room", [2, 8])
 def test_one_broken_server_does_not_stop_the_run(room, config, runner, serve):
-    good = serve("tests.sims:Counter", "--init={length: 60, step_s: 0.01}", f"--capacity={room}")
+    good = serve("tests.sims:Flaky", "--init={length: 60, step_s: 0.01, one_in: 1000000000}", f"--capacity={room}")
     broken = serve("tests.sims:Flaky", "--init={length: 60, one_in: 1}", "--capacity=8")
     assert_replays(collect(runner(config([good.address, broken.address])), 5), length=60)
     assert good.status().load.used == min(room, 4)
@@ -224,3 +225,24 @@ def test_an_idle_instance_takes_over_an_episode_that_lost_its_server(config, run
     own = runner(config([quick.address, stuck.address], server_wait_s=5), envs=2)
     threading.Timer(1.5, stuck.process.kill).start()
     assert len(assert_replays(own.sample(num_episodes=2))) == 2
+
+
+def test_workers_that_all_crash_once_do_not_stop_the_run(config, runner, serve):
+    server = serve("tests.sims:Counter", "--init={length: 1000000, step_s: 0.2}")
+    own = runner(config(server.address), envs=16)
+    chunks = collect(own, 2, 32)
+    for pid in {chunk.get_infos(0)["pid"] for chunk in chunks}:
+        os.kill(pid, signal.SIGKILL)
+    eventually(lambda: server.status().faults >= 12)  # So their slots are empty again before the faults are read.
+    assert_replays(chunks + collect(own, 2, 32), length=10**6)
+    assert health(own)["episodes_lost"] >= 12
+
+
+def test_a_server_whose_workers_crash_is_avoided(config, runner, serve):
+    good, crashing = (
+        serve("tests.sims:Flaky", f"--init={{length: 9, one_in: {one_in}, faults: [segfault]}}")
+        for one_in in (10**9, 1)
+    )
+    own = runner(config([good.address, crashing.address]))
+    eventually(lambda: collect(own, 1) and good.status().load.used == 4)
+    assert health(own)["episodes_lost"] <= 4

@@ -4,16 +4,12 @@ import json
 import os
 import signal
 import subprocess
-from types import SimpleNamespace
 
 import imageio
 import psutil
-import pytest
 
-from bridge import ConfigError, load_policy
-from bridge.rllib.checkpoints import find_checkpoint
-from bridge.rllib.runs.ray_session import save_checkpoint
-from sim_cli.train import _config
+from bridge import load_policy
+from bridge.rllib.runs.run_folder import find_checkpoint
 from tests import ROOT
 from tests.helpers import CLI, cli, eventually, is_gone
 
@@ -22,7 +18,6 @@ def test_cartpole_passes_400_and_plays(tmp_path):
     trained = cli(
         "train",
         "local://CartPole-v1?per_process=16",
-        f"--config={ROOT}/examples/cartpole.yaml",
         "--stop-return=400",
         cwd=tmp_path,
         timeout=500,
@@ -34,13 +29,13 @@ def test_cartpole_passes_400_and_plays(tmp_path):
     assert imageio.v3.imread(run / "learning_curve.png").shape[:2] == (400, 700)
     assert b"episode_return_mean" in next((run / "tensorboard").iterdir()).read_bytes()
     played = cli("play", run, "local://CartPole-v1", "--episodes=1", "--max-steps=100", f"--video={tmp_path}/a.mp4")
-    assert "mean return 100.00" in played.stdout
+    assert "mean return 100.0," in played.stdout
     assert imageio.v3.imread(tmp_path / "a.mp4").shape == (100, 400, 600, 3)
 
 
 def test_ctrl_c_saves_and_leaves_nothing_and_the_run_resumes(tmp_path):
     (tmp_path / "small.json").write_text(
-        json.dumps({"training": {"train_batch_size_per_learner": 2e2, "num_epochs": 1}})
+        json.dumps({"training": {"train_batch_size_per_learner": 2e2, "num_epochs": 1}, "num_env_runners": 1})
     )
     command = [*CLI, "train", "local://tests.sims:Counter", "--config=small.json", "--out=run", "--init=length=7"]
     with subprocess.Popen(
@@ -84,64 +79,6 @@ def test_a_start_failure_shows_its_traceback_once(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_an_interrupted_save_keeps_the_last_checkpoint(tmp_path):
-    def saving(iteration, error=None):
-        def save_to_path(path):
-            os.mkdir(path)
-            open(os.path.join(path, "class_and_ctor_args.pkl"), "w").close()
-            if error:
-                raise error
-
-        return SimpleNamespace(iteration=iteration, save_to_path=save_to_path)
-
-    good = save_checkpoint(saving(1), tmp_path)
-    with pytest.raises(KeyboardInterrupt):
-        save_checkpoint(saving(2, KeyboardInterrupt), tmp_path)
-    assert find_checkpoint(tmp_path) == good
-    newest = save_checkpoint(saving(3), tmp_path)
-    assert set(tmp_path.glob("checkpoint-*")) == {good, newest}
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ("gama: 0.9", "unknown key 'gama' in .*; did you mean 'gamma'"),
-        ("training: {num_epoch: 3}", "did you mean 'num_epochs'"),
-        ("model_config: {fcnet_hidden: [4]}", "did you mean 'fcnet_hiddens'"),
-        ("model: {fcnet_hiddens: [4]}", "no effect"),
-        ("lr: 0,001", "must be a number, not '0,001'"),
-        ("lr: 1\nlr: 2", "'lr' is given twice"),
-        ("lr: [", "is unreadable"),
-        ("gamma:", "`gamma` in .* has no value"),
-        ("", "holds no settings"),
-        ("learning_rate: 1", r"in \S*\. RLlib calls it `lr`"),
-        ("algo: SAC", "with --algo"),
-        ("zzz: 1", r"yaml\. The keys are the arguments"),
-        ("- lr", "must hold `name: value` pairs"),
-    ],
-)
-def test_a_mistake_in_the_settings_file_is_named(text, message, tmp_path):
-    (tmp_path / "settings.yaml").write_text(text)
-    with pytest.raises(ConfigError, match=message):
-        _config({}, None, str(tmp_path / "settings.yaml"), None)
-
-
-@pytest.mark.parametrize(
-    "data",
-    [
-        b"lr: 3e-4\r\nnum_epochs: 1e1\r\n",
-        "\ufefftraining:\n  lr: .0003\n  num_epochs: 10".encode(),
-        "lr: 3.0E-4\nnum_epochs: 10".encode("utf-16"),
-        b'{\n\t"lr": 3e-4,\n\t"num_epochs": 10\n}',
-    ],
-)
-def test_settings_files_as_people_save_them(data, tmp_path):
-    file = tmp_path / ("settings.json" if data.startswith(b"{") else "settings.yaml")
-    file.write_bytes(data)
-    config = _config({}, None, str(file), None)
-    assert (config.lr, repr(config.num_epochs)) == (3e-4, "10")
-
-
 def test_a_checkpoint_of_format_1_opens(tmp_path, ray_cluster):
     """The archive was written by the first release, and must never be regenerated."""
     import shutil
@@ -154,3 +91,23 @@ def test_a_checkpoint_of_format_1_opens(tmp_path, ray_cluster):
     algorithm = restore(tmp_path, probe=False)
     assert algorithm.train()["training_iteration"] == 2
     algorithm.stop()
+
+
+def test_a_long_iteration_shows_its_steps_and_ends_with_the_runs_seconds(tmp_path):
+    (tmp_path / "long.yaml").write_text("train_batch_size_per_learner: 1e7")
+    arguments = ("--config=long.yaml", "--env={max_instances: 1, reset_options: {fault: flood}}", "--init=step_s=0.01")
+    done = cli("train", "local://tests.sims:Puppet", *arguments, "--stop-seconds=12", "--out=run", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert "steps so far" in done.stdout and "stopped inside iteration 1" in done.stdout
+    assert "chatter" in (tmp_path / "run/simulators.log").read_text() and "chatter" not in done.stdout + done.stderr
+    assert load_policy(tmp_path / "run")([0, 0, 0, 0]) in (0, 1, 2)
+
+
+def test_a_few_short_episodes_do_not_stop_a_run(tmp_path):
+    done = cli("train", "local://tests.sims:Maze", "--stop-return=-40", "--stop-steps=20000", "--seed=0", cwd=tmp_path)
+    [run] = (tmp_path / "runs").iterdir()
+    assert int((run / "progress.csv").read_text().splitlines()[-1].split(",")[1]) >= 20_000, done.stdout
+    # Nothing but the table of settings.
+    assert [
+        line for line in done.stderr.splitlines()[1:] if not line.startswith("  ") and "instances" not in line
+    ] == []

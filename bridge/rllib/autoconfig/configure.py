@@ -72,6 +72,7 @@ def configure(
         )
     config = config.copy(copy_frozen=False)
     validation.refuse_unsupported(config)
+    validation.warn_of_ignored(config)
     config.env_config = validation.env_config_of(config)
     settings = Settings.parse(config.env_config)
     with contextlib.ExitStack() as on_error:
@@ -120,6 +121,8 @@ class _Configurer:
                 "most_envs": 0 if self._settings.lockstep else sizes.most_envs,
             },
         )
+        if recommends:
+            validation.check_whole(config)
         seen = f"a step takes {survey.times.wait_s * 1000:.3g} ms" if survey.times else "no step was timed"
         table.log(f"remote-sim settings for {self._settings.target} ({seen})")
         if replicas.is_kubernetes(self._settings):

@@ -39,6 +39,7 @@ _ALGORITHMS = {
 }
 _BATCH = "train_batch_size_per_learner"
 _SMALLEST_BATCH = 512
+_STEPS_PER_SECOND_FOR_MANY_EPOCHS = 800
 _MOST_BATCH_BYTES = 256 << 20
 _REPLAY_BYTES = 2 << 30
 # About how many updates RLlib's DQN and SAC make in a second.
@@ -108,8 +109,9 @@ def most_instances(
 
 def choose_learning(config: AlgorithmConfig, real: Spaces, instances: int, timing: Timing | None, table: Table) -> None:
     """Sets the batch, the rates and the losses that the user has not."""
+    steps_per_second = instances / (timing or ASSUMED).wait_s
     if style_of(config) is Style.REPLAY:
-        _choose_replay(config, real, instances / (timing or ASSUMED).wait_s, table)
+        _choose_replay(config, real, steps_per_second, table)
         return
     fragment = rounds.shortest_fragment(config)
     if isinstance(config.rollout_fragment_length, int) and table.is_given("rollout_fragment_length"):
@@ -123,20 +125,27 @@ def choose_learning(config: AlgorithmConfig, real: Spaces, instances: int, timin
     _set_batch(config, Choice(math.ceil(batch.value / max(config.num_learners, 1)), batch.why), table)
     table.set_once("entropy_coeff", Choice(0.005, "keeps the policy from settling too early"))
     if isinstance(config, PPOConfig):
-        _choose_ppo(config, real, table)
+        _choose_ppo(config, real, steps_per_second, table)
     else:
         table.set_once("lr", Choice(0.002, "each batch is used only once or twice"))
         table.set_once("grad_clip", Choice(10.0, "one odd batch then does little harm"))
 
 
-def _choose_ppo(config: PPOConfig, real: Spaces, table: Table) -> None:
+def _choose_ppo(config: PPOConfig, real: Spaces, steps_per_second: float, table: Table) -> None:
     batch = config.train_batch_size_per_learner
     table.set_once("minibatch_size", Choice(min(max(256, batch // 8), batch), "a few SGD steps in each epoch"))
     if has_images(real):
-        table.set_once("num_epochs", Choice(4, "convolutions make each epoch costly"))
+        epochs = Choice(4, "convolutions make each epoch costly")
+    elif steps_per_second > _STEPS_PER_SECOND_FOR_MANY_EPOCHS:
+        epochs = Choice(5, "more would keep the simulators waiting")
     else:
-        table.set_once("num_epochs", Choice(10, "simulator steps cost more than SGD steps"))
-    table.set_once("lr", Choice(0.002, "high, which the clipping and `kl_target` make safe"))
+        epochs = Choice(10, "simulator steps cost more than SGD steps")
+    table.set_once("num_epochs", epochs)
+    width = max([64, *config.model_config["fcnet_hiddens"]])
+    rate = (0.003 if config.num_epochs <= 5 else 0.002) * math.sqrt(64 / width)
+    table.set_once(
+        "lr", Choice(round(rate, 4), "high, which clipping and `kl_target` make safe; lower for wide models")
+    )
     table.set_once("lambda_", Choice(0.9, "fragments are short"))
     table.set_once("clip_param", Choice(0.2, "the usual bound on one update"))
     table.set_once("vf_clip_param", Choice(math.inf, "a clipped value loss has no gradient"))
@@ -165,7 +174,8 @@ def _choose_replay(config: AlgorithmConfig, real: Spaces, steps_per_second: floa
     why = f"{ratio:.2g} updates for each step; slower simulators get more"
     table.set_once("training_intensity", Choice(intensity, why))
     room = _REPLAY_BYTES // _observation_bytes(real)
-    if room < config.replay_buffer_config["capacity"] and not table.is_given("replay_buffer_config"):
+    is_given = "replay_buffer_config" in explicit_settings.noted(config)
+    if not is_given and room < config.replay_buffer_config["capacity"]:
         config.replay_buffer_config = {**config.replay_buffer_config, "capacity": room}
         table.rows["replay buffer capacity"] = Choice(room, "2 GiB of observations")
 

@@ -53,6 +53,10 @@ def choose_policies(config: AlgorithmConfig, real: Spaces, table: Table) -> None
             policies = set(map(str, real.observation.spaces))
             config.multi_agent(policies=policies, policy_mapping_fn=adapting.to_own_policy)
             table.rows["policies"] = Choice(len(policies), "one for each agent, since their spaces differ")
+    kind = getattr(config, "replay_buffer_config", {}).get("type") if style_of(config) is Style.REPLAY else None
+    if kind in ("EpisodeReplayBuffer", "PrioritizedEpisodeReplayBuffer"):
+        config.replay_buffer_config = {**config.replay_buffer_config, "type": f"MultiAgent{kind}"}
+        table.rows["replay buffer"] = Choice("multi-agent", "RLlib's usual one takes only one agent")
     validation.check_policy_mapping(config, real.observation.spaces)
 
 

@@ -17,6 +17,8 @@ from ray.tune.registry import ENV_CREATOR, _global_registry
 from ray.tune.search.variant_generator import _has_unresolved_values
 
 from bridge.env import OneInstance, RemoteSimEnv
+from bridge.rllib.autoconfig.ignored_settings import ignored_settings
+from bridge.rllib.autoconfig.table import log
 from bridge.rllib.multi_agent_env import RemoteSimMultiAgentEnv
 from bridge.rllib.recording.multi_agent import check_module_id
 from bridge.settings import Settings
@@ -38,6 +40,22 @@ def refuse_unsupported(config: AlgorithmConfig) -> None:
     for name in _SIZED_FROM:
         if _has_unresolved_values({name: getattr(config, name)}):
             raise ConfigError(f"`{name}` holds a Tune search space; call `autoconfigure` on each variant instead")
+
+
+def warn_of_ignored(config: AlgorithmConfig) -> None:
+    """Names the settings that were changed in Python, and that will have no effect."""
+    defaults = type(config)()
+    for name, advice in ignored_settings(config).items():
+        if getattr(config, name, None) != getattr(defaults, name, None):
+            log.warning("`%s` has no effect in this RLlib; %s", name, advice)
+
+
+def check_whole(config: AlgorithmConfig) -> None:
+    """Raises what RLlib would when it builds the algorithm, as one line."""
+    try:
+        config.copy(copy_frozen=False).validate()
+    except ValueError as error:
+        raise ConfigError(str(error).partition("\nTo suppress")[0]) from None
 
 
 class _WatchedContext(EnvContext):

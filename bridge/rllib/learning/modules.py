@@ -9,6 +9,7 @@ import math
 from typing import Dict
 
 import torch
+from gymnasium import spaces
 from ray.rllib.algorithms.appo.torch.default_appo_torch_rl_module import DefaultAPPOTorchRLModule
 from ray.rllib.algorithms.dqn.default_dqn_rl_module import QF_NEXT_PREDS, QF_PREDS, QF_TARGET_NEXT_PREDS
 from ray.rllib.algorithms.dqn.torch.default_dqn_torch_rl_module import DefaultDQNTorchRLModule
@@ -76,6 +77,13 @@ class _ActorCritic(DefaultModule):
     def _forward(self, batch: Columnar, **kwargs: object) -> Columnar:
         outputs: Columnar = super()._forward(batch, **kwargs)
         outputs[Columns.ACTION_DIST_INPUTS] = _masked(outputs[Columns.ACTION_DIST_INPUTS], batch.get(LEGAL))
+        return outputs
+
+    def _forward_inference(self, batch: Columnar, **kwargs: object) -> Columnar:
+        outputs: Columnar = super()._forward_inference(batch, **kwargs)
+        if isinstance(self.action_space, (spaces.Dict, spaces.Tuple)):
+            # The likeliest action is certain. RLlib's own sum of that fails for parts of different sizes.
+            outputs[Columns.ACTION_LOGP] = torch.zeros_like(outputs[Columns.ACTION_DIST_INPUTS][..., 0])
         return outputs
 
     def _forward_train(self, batch: Columnar, **kwargs: object) -> Columnar:

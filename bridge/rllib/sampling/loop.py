@@ -41,12 +41,14 @@ class SamplingLoop:
         pool: Pool,
         faults: FaultHandler,
         new_episode: Callable[[], Episode],
+        on_reset: Callable[[Episode], None],
         *,
         counts_agent_steps: bool,
     ) -> None:
         self._pool = pool
         self._settings = pool.settings
         self._new_episode = new_episode
+        self._on_reset = on_reset
         self._counts_agent_steps = counts_agent_steps
         self._warn = ThrottledLog(log, logging.WARNING, burst=3, period_s=60)
         self._bursts = BurstLimiter()
@@ -238,6 +240,7 @@ class SamplingLoop:
                 self.faults.policy.episode_began(result.slot)
                 self.recorder.begin(result.slot, episode.seed)
                 self._spreader.began(episode)
+                self._on_reset(episode)
                 continue
             stepped.append(result.slot)
             episode.steps += 1

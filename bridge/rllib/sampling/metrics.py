@@ -6,6 +6,7 @@ episodes started: each waits for all that started before it.
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter, deque
 from typing import Mapping, NamedTuple
 
@@ -43,10 +44,13 @@ class EpisodeMetrics:
         # The driver takes these, to make means over a fixed number of episodes.
         self.outcomes: deque[Outcome] = deque(maxlen=100_000)
 
-    def began(self, episode: Episode) -> None:
-        """Puts an episode in line."""
-        self._unreported.append(episode)
+    def asked(self, episode: Episode) -> None:
+        """Takes note of an episode whose reset has been asked for."""
         self._open[episode.seed] = episode
+
+    def began(self, episode: Episode) -> None:
+        """Puts an episode in line, once its reset is answered. One that waits for an instance holds up no other."""
+        self._unreported.append(episode)
 
     def forget(self) -> None:
         """Drops every episode that has not been reported."""
@@ -88,18 +92,20 @@ class EpisodeMetrics:
     def report_in_order(self, first_group: int) -> None:
         """Logs the returns that no longer wait for an earlier episode.
 
-        The first few to end in a row may all be short ones, so nothing is logged until `first_group` are ready.
+        The first few to end may all be short ones. So while a longer one runs, the first report needs `first_group`.
         """
-        ready = counted = 0
-        for episode in self._unreported:
-            is_endless = episode.steps > ENDLESS_STEPS and len(self._unreported) > ENDLESS_STEPS // 10
-            if episode.seed in self._open and episode.is_counted and not is_endless:
-                break
-            ready += 1
-            counted += episode.is_counted and episode.ending is Ending.FINISHED
-        if self._has_reported or counted >= first_group:
-            self._has_reported = True
-            self._report([self._unreported.popleft() for _ in range(ready)])
+        ready = list(itertools.takewhile(self._is_settled, self._unreported))
+        if not self._has_reported:
+            lengths = [episode.steps for episode in ready if episode.is_counted and episode.ending is Ending.FINISHED]
+            longest_running = max((episode.steps for episode in self._open.values()), default=0)
+            if not lengths or (len(lengths) < first_group and longest_running > max(lengths)):
+                return
+        self._has_reported = True
+        self._report([self._unreported.popleft() for _ in ready])
+
+    def _is_settled(self, episode: Episode) -> bool:
+        is_endless = episode.steps > ENDLESS_STEPS and len(self._unreported) > ENDLESS_STEPS // 10
+        return episode.seed not in self._open or not episode.is_counted or is_endless
 
     def report_all(self) -> None:
         """Logs the return of every episode that is closed, where episodes are chosen without regard to length."""

@@ -63,14 +63,15 @@ class Sampler:
         self._make_recorder = make_recorder
         self._runners = config.num_env_runners or 1
         policy = FailurePolicy(len(pool.slots), has_worked=runner.num_env_steps_sampled_lifetime > 0)
+        self.metrics = EpisodeMetrics(runner)
         self.loop = SamplingLoop(
             pool,
             FaultHandler(pool, policy, allows_infinity=allows_infinity),
             self._new_episode,
+            self.metrics.began,
             counts_agent_steps=config.is_multi_agent and config.count_steps_by == "agent_steps",
         )
         self.loop.wanted = config.num_envs_per_env_runner
-        self.metrics = EpisodeMetrics(runner)
         self.steps_delivered = 0  # by rounds, since the driver last called
         self._count = None
         if is_chosen(config, ENVS) and not (config.in_evaluation or pool.settings.lockstep):
@@ -133,7 +134,7 @@ class Sampler:
 
     def _new_episode(self) -> Episode:
         episode = Episode(self._state.seeds.draw(), self._state.reset_options)
-        self.metrics.began(episode)
+        self.metrics.asked(episode)
         return episode
 
     def _restart_if_stale(self, request: Request) -> None:
