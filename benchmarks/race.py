@@ -23,6 +23,8 @@ OURS = "remote-sim"
 SEEDS = 3
 # A rival is stopped once it has taken this many times as long, which is past the target.
 PATIENCE = {**dict.fromkeys(DOCUMENTED, 2.1), **dict.fromkeys(TUNED, 1.6)}
+# These take under 300 steps a second here whatever the seed, so one that is stopped is not run again.
+WAIT_FOR_THE_SLOWEST = ("stable-baselines3", "stable-baselines3-tuned", "rllib")
 SAMPLE_FACTORY = ROOT / "build" / "sample-factory"
 
 
@@ -88,7 +90,8 @@ def seconds_to_goal(trainer, task, seed, limit_s):
 def runs_of(trainer, task, limit_s):
     runs = []
     for seed in range(SEEDS):
-        if sum(seconds == math.inf for seconds, _ in runs) <= SEEDS // 2:  # Otherwise the median is known.
+        stopped = sum(seconds == math.inf for seconds, _ in runs)
+        if stopped <= (0 if trainer in WAIT_FOR_THE_SLOWEST else SEEDS // 2):  # Otherwise the median is known.
             runs.append(seconds_to_goal(trainer, task, seed, limit_s))
     return [seconds for seconds, _ in runs], statistics.median(start for _, start in runs)
 

@@ -44,7 +44,9 @@ class Figures(NamedTuple):
     is_last: bool
 
 
-def limiting_part(own: Mapping[str, float], iteration_s: float, runners: int) -> str:
+def limiting_part(
+    own: Mapping[str, float], iteration_s: float, runners: int, *, has_learner_thread: bool = False
+) -> str:
     """What took most of an iteration's time, given its `remote_sim` results."""
     if own["simulator_starting_s"] > 0.4 * own["simulator_held_s"]:
         return _STARTING
@@ -55,7 +57,7 @@ def limiting_part(own: Mapping[str, float], iteration_s: float, runners: int) ->
         learning_s = iteration_s - sampling_s - own["evaluation_s"]
         return "evaluation" if own["evaluation_s"] > learning_s else "learner"
     if own["wait_s"] < 0.5 * own["sample_s"]:
-        return "policy"
+        return "learner" if has_learner_thread else "policy"  # Its thread takes its time from the runner's.
     return "simulators" if own["utilisation"] * iteration_s / sampling_s > 0.5 else "round trips"
 
 
@@ -74,6 +76,7 @@ class Monitor:
         self._iteration = iteration
         self._steps_taken = steps_taken
         self._runners = config.num_env_runners or 1
+        self._has_learner_thread = hasattr(config, "vtrace") and not (config.num_learners or config.num_env_runners)
         self._enough_episodes = enough_episodes
         self._began = self._said_at = time.monotonic()
         self._steps_before = 0
@@ -132,7 +135,7 @@ class Monitor:
         has_reached = score is not None and self._stop.mean_return is not None and score >= self._stop.mean_return
         self._show_time_left(0 if has_reached else left_s)
 
-        limit = limiting_part(own, iteration_s, self._runners)
+        limit = limiting_part(own, iteration_s, self._runners, has_learner_thread=self._has_learner_thread)
         gained = f"return {show_return(mean_return)}" if own["episodes_in_mean"] else "no return yet"
         if own["episodes_in_mean"] and score is None:
             gained += f" (of {own['episodes_in_mean']})"

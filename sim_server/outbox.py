@@ -122,6 +122,11 @@ class Outbox:
             self._batches.clear()
             self.reply, self._bytes, self._due = Reply(), 0, 0.0
 
+    def forget_cpu_time(self) -> None:
+        """Keeps what has been computed so far, as for a constructor, out of the next results."""
+        self._cpu_s = process_time()
+        self._take_children_cpu_s()
+
     def _take_children_cpu_s(self) -> float:
         times = os.times()
         before = self._children_cpu_s

@@ -162,6 +162,7 @@ class _Worker:
             lane=self._lane_key,
         )
         self._outbox.receipt.answered.append(opening.instance)
+        self._outbox.forget_cpu_time()
 
     def _offer_lane(self) -> None:
         with contextlib.suppress(OSError):  # A sandbox may forbid such sockets.

@@ -15,7 +15,9 @@ def test_each_server_has_its_own_recycling(serve, closing):
     for order in (servers, servers[::-1]):
         with RemoteSimEnv(order[0].address) as holder:  # So that the other server opens its instance first.
             holder.reset()
-            envs = closing(RemoteSimVectorEnv([server.address for server in order], num_envs=2, connect_timeout_s=30))
+            envs = closing(
+                RemoteSimVectorEnv(target=[server.address for server in order], num_envs=2, connect_timeout_s=30)
+            )
         pids = np.array([envs.reset()[1]["pid"] for _ in range(4)])
         assert sorted(len(set(column)) for column in pids.T) == [1, 4]
         envs.close()
@@ -24,12 +26,12 @@ def test_each_server_has_its_own_recycling(serve, closing):
 def test_two_simulators_with_equal_spaces_are_refused_by_name(serve):
     addresses = [serve(f"tests.sims:{name}").address for name in ("Counter", "Maze")]
     with pytest.raises(ConfigError, match=r"one simulator, but there are .*tests.sims:Maze on 127"):
-        RemoteSimEnv(addresses)
+        RemoteSimEnv(target=addresses)
 
 
 def test_another_simulator_that_joins_later_is_refused_too(serve, closing, caplog):
     port, first = free_port(), serve("tests.sims:Counter", "--capacity=1")
-    envs = closing(RemoteSimVectorEnv([first.address, f"127.0.0.1:{port}"], num_envs=2, connect_timeout_s=3))
+    envs = closing(RemoteSimVectorEnv(target=[first.address, f"127.0.0.1:{port}"], num_envs=2, connect_timeout_s=3))
     serve("tests.sims:Maze", port=port)
 
     def is_refused():

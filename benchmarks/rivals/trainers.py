@@ -10,6 +10,7 @@ import numpy as np
 from benchmarks import tasks
 
 ENVS = 32
+PADDING = ((1, 1), (1, 1), (0, 0))
 
 
 def has_images(task):
@@ -93,9 +94,8 @@ def rllib(task, seed):
     def make(config):
         env = tasks.remote(task)
         if has_images(task):  # Its default model takes only floats, and only a few sizes.
-            env = gym.wrappers.ResizeObservation(env, (42, 42))
             space = gym.spaces.Box(0, 1, (42, 42, 3))
-            env = gym.wrappers.TransformObservation(env, lambda image: image.astype(np.float32) / 255, space)
+            env = gym.wrappers.TransformObservation(env, lambda image: np.pad(image / np.float32(255), PADDING), space)
         return env
 
     with ray_running():
@@ -113,8 +113,8 @@ DOCUMENTED = {
     "rllib": rllib,
 }
 TUNED = {
-    "sample-factory-tuned": functools.partial(sample_factory, options=SAMPLE_FACTORY_TUNED),
-    "sample-factory-tuned-64": functools.partial(sample_factory, options=SAMPLE_FACTORY_TUNED, envs=64),
+    # With as many envs as remote-sim takes, which is quicker for it than 32.
+    "sample-factory-tuned": functools.partial(sample_factory, options=SAMPLE_FACTORY_TUNED, envs=64),
     "stable-baselines3-tuned": functools.partial(stable_baselines, is_tuned=True),
 }
 

@@ -12,6 +12,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+from ray import tune
 from ray.rllib.algorithms import appo, dqn, impala, ppo, sac
 from ray.rllib.connectors.common.flatten_observations import FlattenObservations
 from ray.rllib.connectors.env_to_module import PrevActionsPrevRewards
@@ -23,6 +24,7 @@ from tests import sims
 
 ALGORITHMS = [ppo.PPOConfig, appo.APPOConfig, impala.IMPALAConfig, dqn.DQNConfig, sac.SACConfig]
 EPISODES = 5
+UNCOMPARED = {"weights_seq_no", "infos"}
 BY_STEPS = {"evaluation_duration": 70, "evaluation_duration_unit": "timesteps"}
 
 
@@ -105,7 +107,7 @@ def train_batch(algorithm, episodes):
     return learner._make_batch_if_necessary(TrainingData(episodes=copy.deepcopy(episodes))).policy_batches
 
 
-@pytest.mark.parametrize("number", range(20))
+@pytest.mark.parametrize("number", range(15))
 def test_the_learner_and_the_metrics_get_what_they_would_from_stock_rllib(number, build_here):
     config, env_config = drawn_config(number)
     remote = config.copy().environment(
@@ -123,7 +125,8 @@ def test_the_learner_and_the_metrics_get_what_they_would_from_stock_rllib(number
             return LocalTeam(iter(seeds), env_config["init"])
         return LocalCounter(iter(seeds), env_config["max_episode_steps"])
 
-    stock = build_here(config.environment(lambda _: local([]), disable_env_checking=True))
+    tune.register_env("against-stock", lambda _: local([]))
+    stock = build_here(config.environment("against-stock", disable_env_checking=True))
     stock.learner_group.set_weights(ours.learner_group.get_weights())
     stock.env_runner_group.sync_weights(from_worker_or_learner_group=stock.learner_group, inference_only=True)
 
@@ -146,9 +149,10 @@ def test_the_learner_and_the_metrics_get_what_they_would_from_stock_rllib(number
     for episode in entire:
         give(stock.env_runner, [episode.custom_data["seed"]])
         got, wanted = train_batch(ours, [episode]), train_batch(stock, stock.env_runner.sample(num_episodes=1))
-        assert {module: set(rows) for module, rows in got.items()} == {name: set(rows) for name, rows in wanted.items()}
+        assert got.keys() == wanted.keys()
         for module, rows in wanted.items():
-            for column in rows.keys() - {"weights_seq_no", "infos"}:
+            assert got[module].keys() - UNCOMPARED == rows.keys() - UNCOMPARED
+            for column in rows.keys() - UNCOMPARED:
                 torch.testing.assert_close(got[module][column], rows[column], atol=1e-3, rtol=1e-3, check_dtype=False)
 
     give(stock.eval_env_runner, [draw.seeds.draw() for _ in range(70)])

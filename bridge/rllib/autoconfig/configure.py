@@ -102,11 +102,15 @@ class _Configurer:
             defaults.choose_model(config, self._real, table)
         validation.check_modules(config)
         timing = self._timing()
+        for_learner = []
         if recommends:
             most = defaults.most_instances(config, self._real, survey, timing, self._settings)
             instances = sizing.size(dataclasses.replace(self._facts(timing), most_for_learner=most)).training()
             defaults.choose_learning(config, self._real, instances, timing, table)
-        facts = dataclasses.replace(self._facts(timing), most_for_learner=rounds.most_instances(config, table))
+            if style_of(config) is Style.REPLAY:  # Its batch does not bound the count.
+                for_learner.append(most)
+        for_learner.append(rounds.most_instances(config, table))
+        facts = dataclasses.replace(self._facts(timing), most_for_learner=min(for_learner))
         sizes = sizing.size(facts)
         table.choose(_RUNNERS, sizes.runners)
         table.choose(ENVS, sizes.envs)

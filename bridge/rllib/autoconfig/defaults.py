@@ -41,6 +41,7 @@ _BATCH = "train_batch_size_per_learner"
 _SMALLEST_BATCH = 512
 _STEPS_PER_SECOND_FOR_MANY_EPOCHS = 800
 _MOST_BATCH_BYTES = 256 << 20
+_FEWEST_FOR_REPLAY = 4
 _REPLAY_BYTES = 2 << 30
 # About how many updates RLlib's DQN and SAC make in a second.
 _REPLAY_UPDATES_PER_SECOND = 50
@@ -65,7 +66,7 @@ def choose_model(config: AlgorithmConfig, real: Spaces, table: Table) -> None:
         hiddens = Choice([128], "one layer after the convolutions")
     else:
         inputs = _observation_size(real)
-        width = 256 if inputs > 64 or isinstance(config, SACConfig) else 128 if inputs > 16 or is_replay else 64
+        width = 256 if inputs > 64 else 128 if inputs > 16 or is_replay else 64
         hiddens = Choice([width, width], f"enough for {inputs} inputs; a small model updates quickly")
     chosen = {
         "fcnet_hiddens": hiddens,
@@ -78,7 +79,7 @@ def choose_model(config: AlgorithmConfig, real: Spaces, table: Table) -> None:
     if getattr(config, "num_atoms", 1) > 1:
         chosen["scale_rewards"] = Choice(False, "`v_min` and `v_max` are in the rewards' own units")
     if isinstance(config, SACConfig):
-        chosen["fusionnet_hiddens"] = Choice([256], "one layer joins the observation and the action")
+        chosen["fusionnet_hiddens"] = Choice([128], "one layer joins the observation and the action")
         chosen["fusionnet_activation"] = chosen["fcnet_activation"]
     if not is_replay:
         why = "the convolutions are computed once" if is_visual else "the critic then does not disturb the policy"
@@ -97,8 +98,11 @@ def choose_model(config: AlgorithmConfig, real: Spaces, table: Table) -> None:
 
 def most_instances(
     config: AlgorithmConfig, real: Spaces, survey: Survey, timing: Timing | None, settings: Settings
-) -> Choice | None:
+) -> Choice:
     """How many instances to make the train batch for. Servers and seats that the user provided are all used."""
+    if style_of(config) is Style.REPLAY:  # The learner is the limit, so more than keep it fed would only wait.
+        fed = _REPLAY_UPDATES_PER_SECOND / _fewest_updates_per_step(config) * (timing or ASSUMED).wait_s
+        return Choice(max(math.ceil(2 * fed), _FEWEST_FOR_REPLAY), "enough to keep the learner busy")
     batch_room = _MOST_BATCH_BYTES // _observation_bytes(real) // rounds.shortest_fragment(config)
     most = max(batch_room, 4)
     is_provided = settings.max_instances or settings.max_replicas or not (survey.is_owned or survey.can_grow)
@@ -127,7 +131,7 @@ def choose_learning(config: AlgorithmConfig, real: Spaces, instances: int, timin
     if isinstance(config, PPOConfig):
         _choose_ppo(config, real, steps_per_second, table)
     else:
-        table.set_once("lr", Choice(0.002, "each batch is used only once or twice"))
+        table.set_once("lr", Choice(0.001, "each batch is used only once or twice"))
         table.set_once("grad_clip", Choice(10.0, "one odd batch then does little harm"))
 
 
@@ -164,12 +168,13 @@ def _choose_replay(config: AlgorithmConfig, real: Spaces, steps_per_second: floa
         for name in ("actor_lr", "critic_lr", "alpha_lr"):
             table.set_once(name, Choice(0.001, "suits standardized inputs"))
         table.set_once("initial_alpha", Choice(0.2, "suits scaled rewards"))
+        table.set_once("num_steps_sampled_before_learning_starts", Choice(500, "enough for the first statistics"))
         table.set_once("tau", Choice(0.01, "the target network keeps up with the higher rate"))
     else:
         table.set_once("lr", Choice(0.001, "suits standardized inputs"))
         table.set_once("n_step", Choice(3, "rewards reach earlier states sooner"))
-        table.set_once("target_network_update_freq", Choice(200, "values spread one `n_step` with each"))
-    ratio = min(max(_REPLAY_UPDATES_PER_SECOND / steps_per_second, 1 / 4 if is_sac else 1 / 8), 1)
+        table.set_once("target_network_update_freq", Choice(500, "values spread one `n_step` with each"))
+    ratio = min(max(_REPLAY_UPDATES_PER_SECOND / steps_per_second, _fewest_updates_per_step(config)), 1)
     intensity = round(ratio * config.total_train_batch_size / (config.num_env_runners + 1), 1)
     why = f"{ratio:.2g} updates for each step; slower simulators get more"
     table.set_once("training_intensity", Choice(intensity, why))
@@ -178,6 +183,10 @@ def _choose_replay(config: AlgorithmConfig, real: Spaces, steps_per_second: floa
     if not is_given and room < config.replay_buffer_config["capacity"]:
         config.replay_buffer_config = {**config.replay_buffer_config, "capacity": room}
         table.rows["replay buffer capacity"] = Choice(room, "2 GiB of observations")
+
+
+def _fewest_updates_per_step(config: AlgorithmConfig) -> float:
+    return 1 / 2 if isinstance(config, SACConfig) else 1 / 4
 
 
 def _set_batch(config: AlgorithmConfig, choice: Choice, table: Table) -> None:

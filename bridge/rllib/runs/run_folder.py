@@ -81,7 +81,7 @@ class RunFolder:
     def save(self, write: Callable[[str], object], iteration: int, score: float | None = None) -> Path:
         """Has `write` fill a new folder, and only then points `latest` at it, so a failed save damages nothing.
 
-        If its `score` is the highest so far, `best` points at it too.
+        If no earlier one had a higher `score`, `best` points at it too.
         """
         folder = self.path / f"checkpoint-{iteration:06d}-{uuid.uuid4().hex[:4]}"
         folder.mkdir()
@@ -94,7 +94,7 @@ class RunFolder:
             raise
         self._written.append(folder)
         self._point(LATEST, folder.name)
-        if score is not None and score > self.best_score:
+        if score is not None and score >= self.best_score:
             self._point(BEST, f"{folder.name}\n{score!r}")
             self.best_score = score
         self.prune(keep=2)

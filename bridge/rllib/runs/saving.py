@@ -47,7 +47,7 @@ class Saver:
         self._score = score
         now = time.monotonic()
         is_periodic = now - self._periodic_at >= self._period_s
-        is_best = score is not None and score > self._folder.best_score
+        is_best = score is not None and score >= self._folder.best_score
         if is_periodic or (is_best and now - self._saved_at >= _BEST_TIME_SHARE * self._cost_s):
             try:
                 self._save()

@@ -85,7 +85,11 @@ class InstanceCount:
             most = min(most, computable(timing, cpus))
             is_idle = seen.idle_cpu_s > 0.25 * seen.seconds
             has_cpu_to_spare = is_idle and seen.simulator_cpu_s < 0.6 * cpus * seen.seconds
-            if self.count > 2 * most and not has_cpu_to_spare:
+            if (
+                self.count > 2 * most
+                and not has_cpu_to_spare
+                and timing.simulator_cpu_s > _ROWS_FOR_PASS * USUAL_PASS_S
+            ):
                 self.count //= 2
                 return f"each step computes for {timing.simulator_cpu_s * 1000:.3g} ms on the same {cpus:g} CPUs"
         rows = seen.steps / seen.passes

@@ -30,6 +30,7 @@ log = logging.getLogger("bridge.autoconfigure")
 
 # A quicker simulator would only take the learner's CPU, to give it older samples.
 _WORTH_OVERLAP_S = 0.002
+_REPLAY_WINDOW = 1000
 
 
 class Request(NamedTuple):
@@ -154,10 +155,11 @@ class Sampler:
         """A batch covers an episode well enough if that is under twice as long as each instance's share of it."""
         config = self._config
         first_step = math.inf
-        # A replay buffer mixes all stretches of an episode by itself.
-        needs_spreading = not config.in_evaluation and style_of(config) is not Style.REPLAY
-        if needs_spreading and request.is_round and request.steps is not None and self._pool.settings.spread_starts:
-            first_step = 2 * config.total_train_batch_size / (self.loop.wanted * self._runners)
+        is_training = request.is_round and request.steps is not None and not config.in_evaluation
+        if is_training and self._pool.settings.spread_starts:
+            # A replay buffer mixes all that it has, so it needs the spread only until it has filled.
+            steps = _REPLAY_WINDOW if style_of(config) is Style.REPLAY else config.total_train_batch_size
+            first_step = 2 * steps / (self.loop.wanted * self._runners)
         return Spreader(first_step, self.loop.wanted, self._state.seeds.floor + (self._runner.worker_index or 0))
 
     def _goal(self, request: Request) -> goals.Goal:
