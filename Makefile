@@ -8,7 +8,7 @@ PROTOC = .venv-stubs/bin/python -m grpc_tools.protoc -Iproto $(PROTO)
 .PHONY: demo test lint stubs bench soak
 
 demo: $(VENV)/.rllib
-	$(BIN)/remote-sim train local://CartPole-v1 --config examples/cartpole.yaml --stop-return 400
+	$(BIN)/remote-sim train local://CartPole-v1 --stop-return 400
 
 test: $(VENV)/.test
 	$(BIN)/python -m pytest -n 3 --dist loadfile --no-loadscope-reorder
@@ -25,8 +25,13 @@ lint: $(VENV)/.test .venv-stubs/.ready
 stubs: .venv-stubs/.ready
 	$(PROTOC) --python_out=. --pyi_out=. --grpc_python_out=.
 
-bench: $(VENV)/.bench
-	for suite in envs runner training overheads plot; do $(BIN)/python -m benchmarks.$$suite || exit; done
+bench: $(VENV)/.bench build/sample-factory
+	for suite in race learning envs runner training overheads plot; do $(BIN)/python -m benchmarks.$$suite || exit; done
+
+# This rival needs an older NumPy and Gymnasium, so it has a folder of its own.
+build/sample-factory: | $(BIN)/python
+	$(BIN)/python -m pip install --no-deps --target $@ sample-factory==2.1.1 numpy==1.26.4 gymnasium==0.29.1 \
+		signal-slot-mp faster-fifo colorlog threadpoolctl tqdm 'opencv-python-headless<4.11'
 
 soak: $(VENV)/.test
 	$(BIN)/python -m benchmarks.soak

@@ -8,7 +8,6 @@ import time
 import sim_cli.quiet_ray  # noqa: F401
 
 # isort: split
-import torch
 from ray import tune
 from ray.rllib.algorithms.ppo import PPOConfig
 from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
@@ -21,7 +20,6 @@ from bridge import RemoteSimEnv, autoconfigure
 from bridge.rllib.runs.ray_session import ray_running
 
 logging.getLogger("bridge.autoconfigure").setLevel(logging.WARNING)
-torch.set_num_threads(1)  # As in a Ray actor.
 
 # Instances ÷ mean time a step, resets included.
 LONG_TAILED_LIMIT = 32 / (0.02 + 0.3 / 100)

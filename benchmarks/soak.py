@@ -18,7 +18,8 @@ import psutil
 import sim_cli.quiet_ray  # noqa: F401
 from benchmarks.proxy import Proxy
 from bridge import autoconfigure
-from bridge.rllib.runs.ray_session import default_config, ray_running
+from bridge.rllib.autoconfig.defaults import blank_config
+from bridge.rllib.runs.ray_session import ray_running
 from tests.helpers import Server, eventually, free_port, is_gone
 
 IN_WORKERS = [
@@ -127,7 +128,7 @@ def soak(minutes, faults, seed):
             storm = Storm(folder, cleanup, seed)
             cleanup.enter_context(ray_running())
             env_config = {"target": storm.addresses, "init": {"folder": name}, **SHORT_WAITS}
-            config = default_config("PPO", {**env_config, "fault_dir": name, "max_instances": 28})
+            config = blank_config("PPO", {**env_config, "fault_dir": name, "max_instances": 28})
             config.training(train_batch_size_per_learner=2000, num_epochs=2, minibatch_size=500).debugging(seed=seed)
             config.env_runners(num_env_runners=2, num_cpus_per_env_runner=0.5).callbacks(on_sample_end=verify)
             algorithm = autoconfigure(config).build_algo()

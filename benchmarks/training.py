@@ -1,4 +1,4 @@
-"""Whole training runs: `python -m benchmarks.training [CASE...]`."""
+"""`autoconfigure` against stock RLlib with equal settings: `python -m benchmarks.training [CASE...]`."""
 
 import contextlib
 import logging
@@ -10,19 +10,18 @@ import sim_cli.quiet_ray  # noqa: F401
 # isort: split
 import gymnasium as gym
 import ray
-import torch
 from ray import tune
 from ray.cluster_utils import Cluster
+from ray.tune.registry import get_trainable_cls
 
 from benchmarks import workloads
 from benchmarks.harness import ROOT, family_memory_mb, remote_sim, run_cases
-from bridge import autoconfigure
-from bridge.rllib.runs.ray_session import default_config, ray_running
+from bridge import RemoteSimEnv, autoconfigure
+from bridge.rllib.runs.ray_session import ray_running
 from bridge.rllib.runs.settings_file import apply_settings
 from sim_cli.options import parse_yaml
 
 logging.getLogger("bridge.autoconfigure").setLevel(logging.WARNING)
-torch.set_num_threads(1)
 CARTPOLE = parse_yaml((ROOT / "examples/cartpole.yaml").read_text())
 # A short iteration's training return is one lucky episode with one env, and lags by an episode with several.
 EVALUATED = {
@@ -47,7 +46,8 @@ LESSONS = {
 
 
 def configured(algorithm, settings, env_config=None):
-    config = default_config(algorithm, env_config or {}).reporting(min_time_s_per_iteration=0)
+    config = get_trainable_cls(algorithm).get_default_config().environment(RemoteSimEnv, env_config=env_config or {})
+    config.debugging(log_level="ERROR", log_sys_usage=False).reporting(min_time_s_per_iteration=0)
     apply_settings(config, settings, "the benchmark")
     return config
 
@@ -58,16 +58,16 @@ def stock_env(config, make):
 
 
 def train_to(config, goal, most_steps=200_000):
-    """Seconds and steps until the mean return reaches the goal, and the memory then in use."""
+    """The steps until the mean return reaches the goal."""
     with contextlib.ExitStack() as cleanup:
-        began, algorithm = time.monotonic(), config.build_algo()
+        algorithm = config.build_algo()
         cleanup.callback(algorithm.stop)
         while True:
             result = algorithm.train()
             steps = result["env_runners"]["num_env_steps_sampled_lifetime"]
             sampled = result.get("evaluation", result)["env_runners"]
             if sampled.get("episode_return_mean", goal - 1) >= goal or steps >= most_steps:
-                return time.monotonic() - began, steps, family_memory_mb()
+                return steps
 
 
 def steps_to_learn(lesson):
@@ -80,43 +80,8 @@ def steps_to_learn(lesson):
             ours = autoconfigure(configured(algorithm, own, {"target": f"local://{name}"}))
             stock = stock_env(configured(algorithm, own), lambda: gym.make(name))
             for side, config in (("remote-sim", ours), ("stock", stock)):
-                steps[side].append(train_to(config, goal, 200_000 if algorithm == "PPO" else 20_000)[1])
+                steps[side].append(train_to(config, goal, 200_000 if algorithm == "PPO" else 20_000))
     return {**steps, "x stock's steps": statistics.fmean(steps["remote-sim"]) / statistics.fmean(steps["stock"])}
-
-
-def time_to_return(goal=150):
-    """Stock gets at least remote-sim's memory, spent on async envs or on runners, whichever is quicker."""
-    settings, figures = {**CARTPOLE, "seed": 0}, {}
-    ours = configured("PPO", settings, {"target": "local://benchmarks.workloads:long_tailed_cartpole"})
-    with ray_running():
-        began, ours = time.monotonic(), autoconfigure(ours)
-        figures["remote-sim instances"], sizing_s = (
-            ours.num_envs_per_env_runner * ours.num_env_runners,
-            time.monotonic() - began,
-        )
-        seconds, _, figures["remote-sim MB"] = train_to(ours, goal)
-        figures["remote-sim s"] = seconds + sizing_s
-        for runners, envs in ((1, 128), (3, 32)):
-            stock = stock_env(configured("PPO", settings), workloads.long_tailed_cartpole)
-            stock.env_runners(num_env_runners=runners, num_envs_per_env_runner=envs, num_cpus_per_env_runner=0)
-            stock.env_runners(gym_env_vectorize_mode="async", sample_timeout_s=600)
-            name = f"stock {runners} x {envs} async"
-            figures[f"{name} s"], _, figures[f"{name} MB"] = train_to(stock, goal)
-    best = min(value for key, value in figures.items() if key.startswith("stock") and key.endswith(" s"))
-    return {**figures, "x stock": best / figures["remote-sim s"]}
-
-
-def utilisation():
-    figures = {}
-    with ray_running(), remote_sim("long_tailed_cartpole", "--capacity=32") as server:
-        for algorithm, settings in (("PPO", {}), ("PPO", CARTPOLE), ("APPO", {})):
-            config = configured(algorithm, {**settings, "min_time_s_per_iteration": 5}, {"target": server.address})
-            built = autoconfigure(config).build_algo()
-            results = [built.train()["env_runners"]["remote_sim"] for _ in range(3)][1:]
-            built.stop()
-            name = f"{algorithm}, {'examples/cartpole.yaml' if settings else 'defaults'}"
-            figures[name] = float(statistics.fmean(own["utilisation"] for own in results))
-    return figures
 
 
 def two_nodes():
@@ -145,8 +110,6 @@ def two_nodes():
 
 
 CASES = {
-    "time-to-return": time_to_return,
-    "utilisation": utilisation,
     "two-nodes": two_nodes,
     **{f"steps-to-learn-{lesson}": lambda lesson=lesson: steps_to_learn(lesson) for lesson in LESSONS},
 }

@@ -11,12 +11,13 @@ import time
 from dataclasses import dataclass, field
 
 from bridge.checking import random_action
+from bridge.exchange import method_call
 from bridge.fleet import Fleet
-from bridge.masks import has_choices
+from bridge.masks import find_mask, has_choices
 from bridge.pool import Pool
 from bridge.settings import Settings
-from bridge.slots import Fault, Result
-from sim_protocol.errors import CapacityError, RemoteSimError
+from bridge.slots import Answer, Fault, Result
+from sim_protocol.errors import CapacityError, ConfigError, RemoteSimError
 from sim_protocol.rows import Rows
 from sim_protocol.spaces import Spaces
 from sim_protocol.v1 import simulator_pb2 as pb
@@ -60,7 +61,23 @@ def survey_target(settings: Settings, *, probe: bool) -> Survey:
         if probe and any(load.used < load.capacity for load in loads) and _can_sample(description):
             with contextlib.closing(Pool(settings, 1, description, wants_masks=True)) as pool:
                 _probe(pool, survey)
+                _refuse_unsent_masks(pool, survey)
     return survey
+
+
+def _refuse_unsent_masks(pool: Pool, survey: Survey) -> None:
+    """An older server cannot send what `action_masks()` returns along with each step."""
+    could_apply = pool.settings.action_masks and has_choices(pool.spaces.action) and not pool.spaces.multi_agent
+    if not could_apply or survey.description.HasField("has_action_masks") or survey.first_result is None:
+        return
+    observation, *_, info = survey.first_result.value()
+    if find_mask(observation, info) is None:
+        pool.call(0, method_call("action_masks"))
+        if isinstance(pool.wait(1)[0], Answer):
+            raise ConfigError(
+                f"{survey.description.name} has action_masks(), but its server is too old to send them. Upgrade it, "
+                "put the mask in the info as `action_mask`, or set `action_masks` to false in the env config"
+            )
 
 
 def _can_sample(description: pb.Description) -> bool:

@@ -22,6 +22,7 @@ from bridge.rllib.sampling.returns import ENOUGH_EPISODES
 from sim_cli.progress import Monitor
 from sim_cli.records import Records
 from sim_cli.stopping import Stop, TimeIsUp
+from sim_protocol.errors import DivergenceError
 
 if TYPE_CHECKING:
     from ray.rllib.algorithms.algorithm import Algorithm
@@ -61,7 +62,7 @@ def _train(algorithm: Algorithm, folder: RunFolder, stop: Stop, saver: Saver) ->
     records = Records(folder.path)
     steps_taken = algorithm.env_runner_group.remote_sim.steps_taken
     monitor = Monitor(stop, algorithm.iteration, steps_taken, algorithm.config, enough)
-    is_inside_iteration = False
+    is_inside_iteration = has_diverged = False
     try:
         with monitor:
             while True:
@@ -77,12 +78,14 @@ def _train(algorithm: Algorithm, folder: RunFolder, stop: Stop, saver: Saver) ->
     except TimeIsUp:
         is_inside_iteration = True
         monitor.say(f"stopped inside iteration {algorithm.iteration + 1}: {stop.seconds:g} s are over")
-    except Exception:
+    except Exception as error:
+        has_diverged = isinstance(error, DivergenceError)
         saver.check_weights()  # Weights that have diverged make all sorts of errors.
         raise
     finally:
         try:
-            saver.finish(is_inside_iteration=is_inside_iteration)
+            if not has_diverged:
+                saver.finish(is_inside_iteration=is_inside_iteration)
         finally:
             records.plot()
             if saver.checkpoint:

@@ -22,6 +22,13 @@ def install(folder, *what, python=sys.executable):
     return folder / "bin/remote-sim"
 
 
+def borrow_packages(folder):
+    """Lets a venv use the packages that it lacks, since torch takes gigabytes. The editable install is not followed."""
+    [packages] = folder.glob("lib/*/site-packages")
+    (packages / "borrowed.pth").write_text(site.getsitepackages()[0])
+    return packages
+
+
 def run(*command, cwd):
     return subprocess.run(command, cwd=cwd, env=OUTSIDE, capture_output=True, text=True)
 
@@ -44,9 +51,7 @@ def test_the_base_install_is_small_and_serves(wheel, tmp_path):
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_it_trains_from_outside_the_checkout(source, wheel, tmp_path):
     command = install(tmp_path, "--no-deps", wheel if source == "wheel" else f"git+file://{ROOT}")
-    # Borrows Ray and torch, which take gigabytes. The editable install is not followed from here.
-    [packages] = tmp_path.glob("lib/*/site-packages")
-    (packages / "borrowed.pth").write_text(site.getsitepackages()[0])
+    packages = borrow_packages(tmp_path)
     assert run(tmp_path / "bin/python", "-c", "import bridge; print(bridge.__file__)", cwd=tmp_path).stdout.startswith(
         str(packages)
     )
@@ -54,6 +59,16 @@ def test_it_trains_from_outside_the_checkout(source, wheel, tmp_path):
     (tmp_path / "small.yaml").write_text("train_batch_size_per_learner: 200\nnum_epochs: 1")
     trained = run(command, "train", "local://boiler:Boiler", "--config=small.yaml", "--stop-iterations=1", cwd=tmp_path)
     assert "checkpoint: " in trained.stdout, trained.stderr
+
+
+def test_training_runs_on_the_oldest_ray(tmp_path):
+    install(tmp_path, "--no-deps", "ray==2.56.0")
+    borrow_packages(tmp_path)
+    python = tmp_path / "bin/python"
+    assert run(python, "-c", "import ray; print(ray.__version__)", cwd=tmp_path).stdout == "2.56.0\n"
+    chosen = "each_algorithm_takes or (masks_are_obeyed and method) or (flags_alone and True) or (reach_the and APPO)"
+    tested = run(python, "-m", "pytest", "-q", "tests/rllib", "-k", f"{chosen} or format_1 or quick_batch", cwd=ROOT)
+    assert tested.returncode == 0, tested.stdout[-5000:]
 
 
 def test_the_server_runs_on_the_oldest_versions(wheel, tmp_path, serve, closing):

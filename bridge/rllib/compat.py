@@ -1,4 +1,4 @@
-"""Every change that this package makes to how Ray and RLlib behave, with the reason for each."""
+"""Patches of Ray and RLlib, and knowledge of their insides, with the reason for each."""
 
 from __future__ import annotations
 

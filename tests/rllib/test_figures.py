@@ -24,9 +24,9 @@ def test_no_reported_mean_favours_short_episodes(spread_starts, local):
     algorithm = local(
         config.env_runners(num_envs_per_env_runner=60).training(train_batch_size_per_learner=3000).debugging(seed=0)
     )
-    means = [algorithm.train()["env_runners"].get("episode_return_mean") for _ in range(12)]
-    assert means[:3] == [None] * 3  # Only short episodes have ended by then.
-    reported = [mean for mean in means if mean is not None]
+    means = [algorithm.train()["env_runners"]["episode_return_mean"] for _ in range(12)]
+    assert np.isnan(means[:3]).all()  # Only short episodes have ended by then.
+    reported = [mean for mean in means if not np.isnan(mean)]
     assert reported and all(-140 < mean < -60 for mean in reported)
 
 

@@ -1,1 +1,1 @@
-"""The default models and learners. Checkpoints name `modules` and `learners`, which therefore keep their paths."""
+"""The default models and learners. Checkpoints name their classes, which therefore keep their paths."""

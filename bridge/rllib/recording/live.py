@@ -19,7 +19,7 @@ from ray.rllib.utils.spaces.space_utils import unbatch
 from bridge.batch import INFO, Batch, action_rows
 from bridge.masks import find_mask
 from bridge.rllib.learning.modules import LEGAL
-from bridge.rllib.recording.base import LOST, SEED, Chunk, Mode, Recorder
+from bridge.rllib.recording.base import CUT, LOST, SEED, Chunk, Mode, Recorder
 from bridge.rllib.recording.forward import forward, is_timed
 from bridge.rllib.recording.masks import add_legal_column, random_action, with_legal
 from bridge.rllib.recording.spaces import PolicySpaces
@@ -79,7 +79,7 @@ class LiveRecorder(Recorder):
         call_back = self._runner._make_on_episode_callback
         for result in results if self._runner.has_episode_callbacks else ():
             call_back("on_episode_start" if result.is_reset else "on_episode_step", result.slot, episodes)
-            if episodes[result.slot].is_done:
+            if episodes[result.slot].is_done and CUT not in episodes[result.slot].custom_data:
                 call_back("on_episode_end", result.slot, episodes)
         for row in over:
             self._put_aside(results[row].slot)

@@ -5,6 +5,7 @@ RLlib's own cover only the episodes of one iteration, which may be a single luck
 
 from __future__ import annotations
 
+import math
 import statistics
 from collections import defaultdict, deque
 from typing import Any, Iterable, Mapping
@@ -15,6 +16,7 @@ from bridge.rllib.sampling.metrics import Outcome
 
 # Fewer say too little about a policy.
 ENOUGH_EPISODES = 20
+_ALWAYS_THERE = (names.EPISODE_RETURN_MEAN, names.EPISODE_RETURN_MIN, names.EPISODE_RETURN_MAX, names.EPISODE_LEN_MEAN)
 
 
 class RecentReturns:
@@ -35,7 +37,8 @@ class RecentReturns:
         while len(self._outcomes) > max(self._new, self._least):
             self._outcomes.popleft()
         self._new = 0
-        if not self._outcomes:
+        if not self._outcomes:  # A program may read these in its first iteration.
+            results.update(dict.fromkeys(_ALWAYS_THERE, math.nan))
             return 0
         lengths, totals, durations, agents, modules, agent_steps = zip(*self._outcomes)
         results[names.EPISODE_RETURN_MEAN] = statistics.fmean(totals)
