@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import statistics
-import time
 
 import sim_cli.quiet_ray  # noqa: F401
 
@@ -14,8 +13,7 @@ from ray import tune
 from ray.cluster_utils import Cluster
 from ray.tune.registry import get_trainable_cls
 
-from benchmarks import workloads
-from benchmarks.harness import ROOT, family_memory_mb, remote_sim, run_cases
+from benchmarks.harness import ROOT, remote_sim, run_cases
 from bridge import RemoteSimEnv, autoconfigure
 from bridge.rllib.runs.ray_session import ray_running
 from bridge.rllib.runs.settings_file import apply_settings

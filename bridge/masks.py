@@ -15,6 +15,11 @@ from numpy.typing import NDArray
 from sim_protocol.errors import ConfigError
 from sim_protocol.spaces import MASK_KEY
 
+# Where a simulator gives its masks. Plans store these.
+IN_OBSERVATION = "the observation"
+IN_INFO = "the info"
+FROM_METHOD = "action_masks()"
+
 
 def find_mask(observation: object, info: object) -> object:
     """The mask in an observation or its info, or None."""

@@ -21,7 +21,6 @@ from bridge.settings import changed
 from sim_cli.options import Count, takes_target
 from sim_cli.progress import show_return
 from sim_protocol.errors import ConfigError, RemoteSimError, costs_only_the_episode
-from sim_protocol.spaces import of_actors
 
 # What the policy was trained on carries over. How its servers were reached does not.
 _KEPT_KEYS = ("init", "reset_options", "max_episode_steps")
@@ -87,6 +86,7 @@ def _run_episode(env: Any, policy: Policy, seed: int, max_steps: int, writer: An
     asks_for_masks = env._exchange.pool.description.has_action_masks and not policy.spaces.multi_agent
     asks_for_masks = asks_for_masks and policy.obeys_masks
     policy.reset()
+    gone: set[object] = set()
     total, steps, reward, is_over = 0.0, 0, 0.0, False
     while not is_over and steps < max_steps:
         if writer:
@@ -95,11 +95,14 @@ def _run_episode(env: Any, policy: Policy, seed: int, max_steps: int, writer: An
                 raise ConfigError("a video needs render() to return an RGB array when render_mode is 'rgb_array'")
             writer.append_data(frame)
         mask = env.action_masks() if asks_for_masks else None
-        outcome = env.step(policy(observation, reward, info=info, action_mask=mask))
+        outcome = env.step(policy(observation, reward, info=info or {}, action_mask=mask))
         info = outcome[4]
         observation, reward, steps, is_over = outcome[0], outcome[1], steps + 1, policy.spaces.ends_episode(outcome)
         if policy.spaces.multi_agent:
-            total, observation = total + sum(outcome[1].values()), of_actors(outcome)
+            total += sum(np.asarray(gained).item() for gained in outcome[1].values())
+            gone.update(agent for flags in outcome[2:4] for agent in flags if flags[agent])
+            observation = {agent: own for agent, own in outcome[0].items() if agent not in gone}
+            is_over = is_over or gone.issuperset(policy.spaces.observation)
         else:
             total += np.asarray(reward).item()
     return total, steps

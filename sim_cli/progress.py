@@ -40,7 +40,7 @@ class Figures(NamedTuple):
     mean_return: float
     speed: float
     utilisation: float
-    score: float | None  # the mean return, if it covers enough episodes to judge by
+    score: float | None  # the mean return, if it covers enough episodes to judge by, and some new ones
     is_last: bool
 
 
@@ -129,7 +129,8 @@ class Monitor:
         self._iteration = result["training_iteration"]
         self._steps_before += int(sampled["num_env_steps_sampled"])
         mean_return = float(sampled.get("episode_return_mean", math.nan))
-        score = mean_return if own["episodes_in_mean"] >= self._enough_episodes else None
+        has_enough = own["episodes_in_mean"] >= self._enough_episodes
+        score = mean_return if has_enough and own["episodes_new_in_mean"] else None
         speed = sampled["num_env_steps_sampled"] / iteration_s
         left_s = self._stop.seconds_left(steps, self._iteration, self.elapsed_s, iteration_s, speed)
         has_reached = score is not None and self._stop.mean_return is not None and score >= self._stop.mean_return
@@ -137,7 +138,7 @@ class Monitor:
 
         limit = limiting_part(own, iteration_s, self._runners, has_learner_thread=self._has_learner_thread)
         gained = f"return {show_return(mean_return)}" if own["episodes_in_mean"] else "no return yet"
-        if own["episodes_in_mean"] and score is None:
+        if own["episodes_in_mean"] and not has_enough:
             gained += f" (of {own['episodes_in_mean']})"
         faults = f"  faults {own['faults']:.0f} ({own['lost_share']:.0%} of episodes lost)" if own["faults"] else ""
         self.say(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import os
 import signal
 import threading
 from typing import Iterator, NamedTuple
@@ -44,18 +45,19 @@ class Stop(NamedTuple):
             return
         is_over = threading.Event()
 
-        def on_signal(*_: object) -> None:
-            raise TimeIsUp if is_over.is_set() else KeyboardInterrupt
-
         def ring() -> None:
             is_over.set()
-            signal.raise_signal(signal.SIGTERM)
+            os.kill(os.getpid(), signal.SIGTERM)
 
         timer = threading.Timer(min(self.seconds - elapsed_s + _GRACE_S, threading.TIMEOUT_MAX), ring)
-        earlier = signal.signal(signal.SIGTERM, on_signal)
+        earlier = signal.signal(signal.SIGTERM, signal.default_int_handler)
         timer.start()
         try:
             yield
+        except KeyboardInterrupt:
+            if is_over.is_set():
+                raise TimeIsUp from None
+            raise
         finally:
             timer.cancel()
             timer.join()

@@ -7,6 +7,7 @@ import gc
 import os
 import re
 import signal
+import sys
 import time
 from pathlib import Path
 from typing import Any, Iterator
@@ -46,6 +47,7 @@ def train(env_config: dict[str, Any], resume: Path | None, out: str | None, prob
     Settings.parse(env_config)
     if resume and any(given[name] is not None for name in ("algo", "config_file", "seed")):
         raise click.UsageError("a resumed run keeps its own settings, so leave out --algo, --config and --seed")
+    sys.path.append(os.getcwd())  # Where a callback that the settings or the checkpoint name is likely to be.
     checkpoint = find_checkpoint(resume) if resume else None
     settings = read_settings(given["config_file"]) if given["config_file"] else {}
     stop = Stop(*(given[f"stop_{name}"] for name in ("return", "steps", "iterations", "seconds")))

@@ -76,18 +76,22 @@ class WorkerProcess:
 
     def __init__(self, launcher: Launcher, on_ended: Callable[[WorkerProcess, str], None]) -> None:
         self._launcher, self._on_ended = launcher, on_ended
-        ours, self._their_socket = socket.socketpair()
-        self._shared_fd = os.memfd_create("replies") if hasattr(os, "memfd_create") else None
-        shared = None
-        if self._shared_fd is not None:
-            os.ftruncate(self._shared_fd, SHARED_BYTES)
-            shared = mmap.mmap(self._shared_fd, SHARED_BYTES)
-        self.channel = ServerEnd(ours, shared)
         self.name = "instance ?"
         self.busy_since: float | None = None
         self.idle_seconds = 0.0
-        self._ending, self._was_busy = threading.Event(), False
-        threading.Thread(target=self._live, daemon=True).start()
+        self._ending = threading.Event()
+        self._was_busy = False
+        with contextlib.ExitStack() as on_error:  # Any of these may run out of descriptors or threads.
+            ours, self._their_socket = map(on_error.enter_context, socket.socketpair())
+            self._shared_fd = os.memfd_create("replies") if hasattr(os, "memfd_create") else None
+            shared = None
+            if self._shared_fd is not None:
+                on_error.callback(os.close, self._shared_fd)
+                os.ftruncate(self._shared_fd, SHARED_BYTES)
+                shared = on_error.enter_context(mmap.mmap(self._shared_fd, SHARED_BYTES))
+            self.channel = ServerEnd(ours, shared)
+            threading.Thread(target=self._live, daemon=True).start()
+            on_error.pop_all()
 
     @property
     def is_ending(self) -> bool:

@@ -37,6 +37,7 @@ log = logging.getLogger(__name__)
 
 LIVENESS_SERVICE = "liveness"
 _START_S = 3600
+_TICK_S = 0.1
 _OPTIONS = [
     *GRPC_OPTIONS,
     ("grpc.so_reuseport", 0),  # Or a second server would share an occupied port without an error.
@@ -61,14 +62,14 @@ def serve(
         os.environ.pop(secret, None)  # Simulators have no use for these, and might print them.
     _raise_descriptor_limit()
     keep_large_buffers()
-    service, wake = Service(hosting, listening.token), threading.Event()
+    service = Service(hosting, listening.token)
     stop_at = float("inf")
 
     def stop_after(seconds: float) -> None:
+        """Runs as a signal handler, so it takes no lock: the thread that it interrupts may hold that one."""
         nonlocal stop_at
         stop_at = min(stop_at, time.monotonic() + seconds)
         service.seats.draining = True
-        wake.set()
 
     signal.signal(signal.SIGTERM, lambda *_: stop_after(grace_s))
     signal.signal(signal.SIGINT, lambda *_: stop_after(0))
@@ -82,9 +83,11 @@ def serve(
             log.info("building one %s, to check it and to read its spaces", hosting.simulator)
             deadline = time.monotonic() + _START_S
             try:
-                service.describer.describe(pb.Setup(), lambda: not wake.is_set() and time.monotonic() < deadline)
+                service.describer.describe(
+                    pb.Setup(), lambda: not service.seats.draining and time.monotonic() < deadline
+                )
             except SimulatorStartError as error:
-                if wake.is_set():
+                if service.seats.draining:
                     return
                 raise SimulatorStartError(f"{hosting.simulator} cannot start:\n{error}") from None
         healthy = health.HealthServicer()
@@ -94,7 +97,8 @@ def serve(
         log.info("serving %s on %s, capacity %d", hosting.simulator, address, hosting.capacity)
         on_ready(address)
 
-        while not wake.wait(1):
+        while not service.seats.draining:
+            time.sleep(_TICK_S)
             service.stats.tick()
             _reap_orphans()
         for name in ("", SERVICE):

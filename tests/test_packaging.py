@@ -67,7 +67,9 @@ def test_training_runs_on_the_oldest_ray(tmp_path):
     python = tmp_path / "bin/python"
     assert run(python, "-c", "import ray; print(ray.__version__)", cwd=tmp_path).stdout == "2.56.0\n"
     chosen = "each_algorithm_takes or (masks_are_obeyed and method) or (flags_alone and True) or (reach_the and APPO)"
-    tested = run(python, "-m", "pytest", "-q", "tests/rllib", "-k", f"{chosen} or format_1 or quick_batch", cwd=ROOT)
+    tested = run(
+        python, "-m", "pytest", "-q", "tests/rllib", "-k", f"{chosen} or (each_format and 1) or quick_batch", cwd=ROOT
+    )
     assert tested.returncode == 0, tested.stdout[-5000:]
 
 

@@ -70,7 +70,7 @@ class RemoteSimCallback(RLlibCallback):
                 own["runner_s"] = whole_s
             _add_shares(result, algorithm.config)
             own["evaluation_s"] = self._evaluation_s
-            own["episodes_in_mean"] = algorithm.env_runner_group.remote_sim.write_returns(result[ENV_RUNNER_RESULTS])
+            algorithm.env_runner_group.remote_sim.write_returns(result[ENV_RUNNER_RESULTS])
         self._evaluation_s = 0.0
         self._is_first_iteration = False
 

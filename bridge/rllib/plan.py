@@ -35,7 +35,7 @@ class Plan(TypedDict, total=False):
     chosen: dict[str, object]  # the settings that `autoconfigure` made, and makes anew when it is called again
     target: str  # that was described
     fitting: Fitting  # set for the default model
-    needs_mask: bool  # a mask comes with the info, so a policy must be given one
+    mask_source: str  # where the simulator gives action masks, if that is known
     step_s: float | None  # as probed
     most_envs: int  # how far a runner may raise its count of instances
 

@@ -8,7 +8,7 @@ from typing import Any
 from ray.rllib import core
 
 from bridge.batch import Batch
-from bridge.masks import has_choices
+from bridge.masks import FROM_METHOD, IN_INFO, find_mask, has_choices
 from bridge.rllib.autoconfig.probe import offline_runner
 from bridge.rllib.checkpoints import last_reset_options, load_config, spaces_of
 from bridge.rllib.plan import plan_of
@@ -39,7 +39,7 @@ class Policy:
         config = load_config(folder, for_training=False)
         self.spaces = spaces_of(config)
         self.env_config = {**config.env_config, "reset_options": last_reset_options(folder, config)}
-        self._needs_mask = plan_of(config).get("needs_mask", False)
+        self._mask_source = plan_of(config).get("mask_source")
         self._conformance = Conformance(self.spaces)
         self._mode = Mode(explore=explore, random_actions=False)
         self._runner = runner = offline_runner(config, slots=1)
@@ -82,13 +82,17 @@ class Policy:
         Raises:
             InvalidValueError: if the observation does not fit its space, or a mask is needed and missing.
         """
-        info = prune(info or {}, "info", {})
+        info = None if info is None else prune(info, "info", {})
         flag: object = False
         if self.spaces.multi_agent:
             rewards = reward if isinstance(reward, dict) else {}
             reward = {agent: rewards.get(agent, 0.0) for agent in observation}
             info = {
-                agent: self._with_mask(info.get(agent), (action_mask or {}).get(agent), self.spaces.action.get(agent))
+                agent: self._with_mask(
+                    None if info is None else info.get(agent, {}),
+                    (action_mask or {}).get(agent),
+                    self.spaces.action.get(agent),
+                )
                 for agent in observation
             }
             flag = {}
@@ -107,10 +111,11 @@ class Policy:
     def _with_mask(self, info: dict[str, object] | None, mask: Nested, actions: Any) -> dict[str, object]:
         if mask is not None:
             return {**(info or {}), MASK_KEY: mask}
-        if self._needs_mask and not info and has_choices(actions):
-            raise InvalidValueError(
-                "this policy was trained with action masks; pass `info=info`, or `action_mask=env.action_masks()`"
-            )
+        if not (self.obeys_masks and has_choices(actions)) or find_mask(None, info) is not None:
+            return info or {}
+        if self._mask_source == FROM_METHOD or (self._mask_source == IN_INFO and info is None):
+            remedy = "action_mask=env.action_masks()" if self._mask_source == FROM_METHOD else "info=info"
+            raise InvalidValueError(f"this policy was trained with action masks; pass `{remedy}`")
         return info or {}
 
 

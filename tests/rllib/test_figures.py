@@ -59,6 +59,12 @@ def test_evaluation_runs_the_simulator_that_it_was_given(other, counter, local):
     assert [part["env_runners"]["episode_len_mean"] for part in (result, result["evaluation"])] == [4, 9]
 
 
+def test_another_env_gets_none_of_the_trainings_arguments(counter, local):
+    config = base_config(counter, init={"length": 4})
+    config.evaluation(evaluation_interval=1, evaluation_config={"env": sims.Counter, "env_config": {"jitter": True}})
+    assert local(config).evaluate()["env_runners"]["episode_len_max"] > 4
+
+
 def test_evaluation_on_other_spaces_is_refused(counter, local):
     config = base_config(counter).evaluation(evaluation_interval=1, evaluation_config={"env": "Pendulum-v1"})
     with pytest.raises(ConfigError, match="the policy was made for"):

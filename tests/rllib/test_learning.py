@@ -156,6 +156,10 @@ def test_a_turn_based_batch_has_the_agent_steps_that_were_asked_for(build_here):
         assert 200 <= sum(algorithm.train()["env_runners"]["num_agent_steps_sampled"].values()) <= 204
 
 
+def test_dqn_trains_on_episodes_of_one_step(build_here, counter):
+    assert "learners" in build_here(recommended({"target": counter, "init": {"length": 1}}, "DQN")).train()
+
+
 def test_torch_keeps_to_one_thread_for_a_small_model(build_here, counter):
     torch.set_num_threads(2)
     build_here(recommended({"target": counter})).train()

@@ -79,13 +79,14 @@ def test_a_start_failure_shows_its_traceback_once(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_a_checkpoint_of_format_1_opens(tmp_path, ray_cluster):
-    """The archive was written by the first release, and must never be regenerated."""
+@pytest.mark.parametrize("number", [1, 2])
+def test_a_checkpoint_of_each_format_opens(number, tmp_path, ray_cluster):
+    """Each archive was written when its format was new, and must never be regenerated."""
     import shutil
 
     from bridge import restore
 
-    shutil.unpack_archive(ROOT / "tests/rllib/checkpoint-format-1.tar.xz", tmp_path)
+    shutil.unpack_archive(ROOT / f"tests/rllib/checkpoint-format-{number}.tar.xz", tmp_path)
     policy = load_policy(tmp_path)
     assert [int(policy(state)) for state in range(16)] == json.loads((tmp_path / "actions.json").read_text())
     algorithm = restore(tmp_path, probe=False)
@@ -93,8 +94,11 @@ def test_a_checkpoint_of_format_1_opens(tmp_path, ray_cluster):
     algorithm.stop()
 
 
-def test_a_long_iteration_shows_its_steps_and_ends_with_the_runs_seconds(tmp_path):
-    (tmp_path / "long.yaml").write_text("train_batch_size_per_learner: 1e7")
+@pytest.mark.parametrize("runners", [0, 1])
+def test_a_long_iteration_shows_its_steps_and_ends_with_the_runs_seconds(runners, tmp_path):
+    (tmp_path / "long.yaml").write_text(
+        f"train_batch_size_per_learner: 1e7\nnum_env_runners: {runners}\nnum_cpus_per_env_runner: 99"
+    )
     arguments = ("--config=long.yaml", "--env={max_instances: 1, reset_options: {fault: flood}}", "--init=step_s=0.01")
     done = cli("train", "local://tests.sims:Puppet", *arguments, "--stop-seconds=12", "--out=run", cwd=tmp_path)
     assert done.returncode == 0, done.stderr

@@ -172,8 +172,8 @@ def _choose_replay(config: AlgorithmConfig, real: Spaces, steps_per_second: floa
         table.set_once("tau", Choice(0.01, "the target network keeps up with the higher rate"))
     else:
         table.set_once("lr", Choice(0.001, "suits standardized inputs"))
-        table.set_once("n_step", Choice(3, "rewards reach earlier states sooner"))
-        table.set_once("target_network_update_freq", Choice(500, "values spread one `n_step` with each"))
+        # `n_step` stays 1: with more, RLlib's buffer never draws the last steps of an episode.
+        table.set_once("target_network_update_freq", Choice(200, "values spread one step with each"))
     ratio = min(max(_REPLAY_UPDATES_PER_SECOND / steps_per_second, _fewest_updates_per_step(config)), 1)
     intensity = round(ratio * config.total_train_batch_size / (config.num_env_runners + 1), 1)
     why = f"{ratio:.2g} updates for each step; slower simulators get more"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections import UserDict
 from typing import Any, Mapping
 
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
@@ -73,6 +74,8 @@ def fit(config: AlgorithmConfig, envs: Choice | None, table: Table) -> None:
             own = overrides.get("env_config", {})
             own = _env_config_of(other, {**config.env_config, **own} if validation.is_remote(other) else own)
             # RLlib lays these over the training's, so each key that is not meant must be unset.
+            # It would merge nested dicts too, but leaves other mappings alone.
+            own = {key: UserDict(value) if isinstance(value, dict) else value for key, value in own.items()}
             overrides["env_config"] = {**dict.fromkeys(field.name for field in dataclasses.fields(Settings)), **own}
         if "env_config" in overrides:
             Settings.parse({**config.env_config, **overrides["env_config"]})

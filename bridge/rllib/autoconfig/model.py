@@ -18,7 +18,7 @@ from ray.rllib.core.rl_module.multi_rl_module import MultiRLModuleSpec
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 
 from bridge import fitting
-from bridge.masks import find_mask, has_choices
+from bridge.masks import FROM_METHOD, IN_INFO, IN_OBSERVATION, find_mask, has_choices
 from bridge.rllib import adapting
 from bridge.rllib.autoconfig import validation
 from bridge.rllib.autoconfig.table import Choice, Table
@@ -122,16 +122,19 @@ def note_masks(config: AlgorithmConfig, real: Spaces, survey: Survey, settings: 
         infos = [info for by_agent in infos for info in by_agent.values()]
         observations = list(real.observation.values())
     if any(isinstance(space, spaces.Dict) and MASK_KEY in space.spaces for space in observations):
-        source = "the observation"
+        source = IN_OBSERVATION
     elif survey.description.has_action_masks and not real.multi_agent:
-        source = "action_masks()"
+        source = FROM_METHOD
     elif any(find_mask(None, info) is not None for info in infos):
-        source = "the info"
+        source = IN_INFO
     else:
+        if survey.description.has_action_masks:
+            advice = "action_masks() is not read for several agents; put `action_mask` in each one's info"
+            table.rows["action masks"] = Choice("not applied", advice)
         return
     if "fitting" in plan_of(config):
         table.rows["action masks"] = Choice("obeyed", f"from {source}")
-        update_plan(config, {"needs_mask": source != "the observation"})
+        update_plan(config, {"mask_source": source})
     else:
         table.rows["action masks"] = Choice("not applied", f"{source} has them, and they are left to this run's module")
 

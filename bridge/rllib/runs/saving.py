@@ -63,6 +63,8 @@ class Saver:
         if self._algorithm.iteration == self._saved_iteration and not is_inside_iteration:
             return
         self.check_weights()
+        if is_inside_iteration:
+            self._score = None
         try:
             self._save()
         except OSError as error:

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
-import os
 import pkgutil
-import sys
 from typing import Any, Mapping
 
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
@@ -221,8 +219,6 @@ def _of_type(name: str, value: object, default: object, annotation: str, source:
 
 
 def _callback_class(name: object, source: str) -> type:
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
     try:
         found = pkgutil.resolve_name(str(name).replace(".py:", ":"))
     except (ImportError, AttributeError, ValueError) as error:

@@ -63,11 +63,11 @@ class RunnerGroupHooks:
             return int(ray.get(self._counter.steps.remote(), timeout=_STOP_S))
         return int(self._group.local_env_runner.steps_taken)
 
-    def write_returns(self, results: dict[str, Any]) -> int:
-        """Puts the means over recent episodes into an iteration's results, and returns how many they cover."""
+    def write_returns(self, results: dict[str, Any]) -> None:
+        """Puts the means over recent episodes into an iteration's results."""
         if self._group.local_env_runner:
             self._returns.add(self._group.local_env_runner.take_report()[1])
-        return self._returns.write(results, multi_agent=self._config.is_multi_agent)
+        self._returns.write(results, multi_agent=self._config.is_multi_agent)
 
     @contextlib.contextmanager
     def guard(self) -> Iterator[None]:

@@ -12,7 +12,7 @@ from typing import Any, Iterable, Mapping
 
 from ray.rllib.utils import metrics as names
 
-from bridge.rllib.sampling.metrics import Outcome
+from bridge.rllib.sampling.metrics import RESULTS_KEY, Outcome
 
 # Fewer say too little about a policy.
 ENOUGH_EPISODES = 20
@@ -32,14 +32,15 @@ class RecentReturns:
         self._outcomes += outcomes
         self._new += len(outcomes)
 
-    def write(self, results: dict[str, Any], *, multi_agent: bool) -> int:
-        """Puts the figures into an iteration's `env_runners` results, and returns how many episodes they cover."""
+    def write(self, results: dict[str, Any], *, multi_agent: bool) -> None:
+        """Puts the figures into an iteration's `env_runners` results."""
         while len(self._outcomes) > max(self._new, self._least):
             self._outcomes.popleft()
+        results[RESULTS_KEY].update(episodes_in_mean=len(self._outcomes), episodes_new_in_mean=self._new)
         self._new = 0
         if not self._outcomes:  # A program may read these in its first iteration.
             results.update(dict.fromkeys(_ALWAYS_THERE, math.nan))
-            return 0
+            return
         lengths, totals, durations, agents, modules, agent_steps = zip(*self._outcomes)
         results[names.EPISODE_RETURN_MEAN] = statistics.fmean(totals)
         results[names.EPISODE_RETURN_MIN] = min(totals)
@@ -55,7 +56,6 @@ class RecentReturns:
         else:  # RLlib's single-agent runner spells these differently.
             results["agent_episode_return_mean"] = _means(agents)
             results["module_episode_return_mean"] = _means(modules)
-        return len(self._outcomes)
 
 
 def _means(rows: Iterable[Mapping[str, float]]) -> dict[str, float]:
