@@ -1,4 +1,4 @@
-"""The other trainers, each run on one task until it is killed: `python -m benchmarks.rivals.trainers NAME TASK SEED`."""
+"""The other trainers, each on one task until it is killed: `python -m benchmarks.rivals.trainers NAME TASK SEED`."""
 
 import functools
 import sys
@@ -51,7 +51,8 @@ def sample_factory(task, seed, options=(), envs=ENVS):
     multiprocessing.get_context = functools.partial(lambda get, method=None: get("fork"), multiprocessing.get_context)
     register_env(task, sample_factory_env)
     arguments = [
-        f"--env={task}", f"--seed={seed}", f"--train_dir={tempfile.mkdtemp(dir='.')}", "--device=cpu", "--use_rnn=False",
+        f"--env={task}", f"--seed={seed}", f"--train_dir={tempfile.mkdtemp(dir='.')}", "--device=cpu",
+        "--use_rnn=False",
         f"--num_workers={envs}", "--num_envs_per_worker=1", "--worker_num_splits=1", "--recurrence=1",
         "--decorrelate_experience_max_seconds=0", "--decorrelate_envs_on_one_worker=False", *options,
         *(["--obs_scale=255", "--encoder_conv_mlp_layers", "128"] if has_images(task) else []),

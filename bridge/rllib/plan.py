@@ -92,7 +92,7 @@ def max_seeds_per_call(config: AlgorithmConfig) -> int:
 
 def plan_of(config: AlgorithmConfig) -> Plan:
     """A config's plan, which is empty before `autoconfigure`."""
-    plan: Plan = getattr(config, "remote_sim", None) or {}
+    plan: Plan = getattr(config, "remote_sim", None) or Plan()
     if plan.get("format", FORMAT) > FORMAT:
         raise ConfigError("this config or checkpoint was made by a newer remote-sim; upgrade to open it")
     return plan

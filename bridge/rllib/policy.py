@@ -87,10 +87,11 @@ class Policy:
         if self.spaces.multi_agent:
             rewards = reward if isinstance(reward, dict) else {}
             reward = {agent: rewards.get(agent, 0.0) for agent in observation}
+            masks = dict(action_mask or {})
             info = {
                 agent: self._with_mask(
                     None if info is None else info.get(agent, {}),
-                    (action_mask or {}).get(agent),
+                    masks.get(agent),
                     self.spaces.action.get(agent),
                 )
                 for agent in observation

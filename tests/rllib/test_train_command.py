@@ -7,6 +7,7 @@ import subprocess
 
 import imageio
 import psutil
+import pytest
 
 from bridge import load_policy
 from bridge.rllib.runs.run_folder import find_checkpoint

@@ -204,5 +204,5 @@ def _observation_size(real: Spaces) -> int:
 
 def _observation_bytes(real: Spaces) -> int:
     """Of one step, as it is stored: a lone array keeps its type, and anything else becomes floats."""
-    each = real.observation.dtype.itemsize if isinstance(real.observation, spaces.Box) else 4
+    each = real.observation.low.itemsize if isinstance(real.observation, spaces.Box) else 4
     return each * sum(map(fitting.flat_size, array_leaves(real)))

@@ -23,7 +23,7 @@ def install(module: ModuleType) -> None:
     kind = module.AlgorithmConfig
     for name in _NOTING_METHODS:
         _after(kind, name, lambda config, arguments: note(config, *arguments))
-    _after(kind, "__init__", lambda config, _: vars(config).update({_IS_WATCHED: True}))
+    _after(kind, "__init__", lambda config, _: object.__setattr__(config, _IS_WATCHED, True))
     _after(kind, "callbacks", lambda config, _: keep_own_callback(config) if hasattr(config, "remote_sim") else None)
 
 

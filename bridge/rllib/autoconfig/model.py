@@ -90,7 +90,7 @@ def fit_model(config: AlgorithmConfig, real: Spaces, table: Table, *, is_recomme
     if unfit := fitting.unfit_leaves(observed, multi_agent=real.multi_agent):
         name = fitting.name_of("observation", unfit[0])
         raise ConfigError(f"after your connectors, {name} is a kind of space that the default model cannot take")
-    by_agent: dict[Hashable, Space] = dict(observed) if real.multi_agent else {None: observed}  # type: ignore[arg-type]
+    by_agent: dict[Hashable, Space] = dict(observed) if real.multi_agent else {None: observed}  # type: ignore[call-overload]
     nested = [agent for agent, space in by_agent.items() if not _is_one_array(space)]
     if nested:
         agents = nested if real.multi_agent else None

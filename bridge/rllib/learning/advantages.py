@@ -13,6 +13,7 @@ import tree
 from numpy.typing import NDArray
 from ray.rllib.core.columns import Columns
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
+from ray.rllib.env.utils.infinite_lookback_buffer import InfiniteLookbackBuffer
 from ray.rllib.evaluation.postprocessing import Postprocessing
 from ray.rllib.utils.metrics import WEIGHTS_SEQ_NO
 from ray.rllib.utils.torch_utils import convert_to_torch_tensor
@@ -51,7 +52,7 @@ def train_batch(
     return {Columns.OBS: observations[rows], **convert_to_torch_tensor(columns, device)}
 
 
-def _join(buffers: Sequence[Nested]) -> Nested:
+def _join(buffers: Sequence[InfiniteLookbackBuffer]) -> Nested:
     """The rows of episodes' buffers, without those that only look back."""
     if isinstance(buffers[0].data, np.ndarray):
         return np.concatenate([buffer.data[buffer.lookback :] for buffer in buffers])

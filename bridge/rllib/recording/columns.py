@@ -44,7 +44,9 @@ _REWARD_SPACE = spaces.Box(-np.inf, np.inf, (), np.float32)
 def only_flattens(pipeline: ConnectorPipelineV2) -> bool:
     """Whether all that was added to an env-to-module pipeline is plain flattening."""
     first = pipeline.connectors[0] if pipeline.connectors else None
-    return type(first) is FlattenObservations and not first._keys_to_remove and is_stock_pipeline(pipeline, 1)
+    if first is None or type(first) is not FlattenObservations:
+        return False
+    return not first._keys_to_remove and is_stock_pipeline(pipeline, 1)
 
 
 @dataclass

@@ -76,7 +76,7 @@ class MultiAgentRecorder(LiveRecorder):
                 ("truncated", bool, truncated),
             )
         ]
-        return (self._view.to_policy(seen), *numbers, infos)
+        return (dict(self._view.to_policy(seen)), *numbers, infos)
 
     def _add(self, slot: int, is_reset: bool, value: Any) -> None:
         episode = self._episodes[slot]

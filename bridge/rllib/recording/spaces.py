@@ -101,7 +101,9 @@ def _fit(space: Space, fit_leaf: Callable[[Space], _Fitted], left_out: list[Path
 
     if isinstance(space, spaces.Tuple):
         fitted = spaces.Tuple([member.space for member in members.values()])
-        return _Fitted(fitted, lambda value: tuple(convert(key, value[key]) for key in members))
+        return _Fitted(
+            fitted, lambda value: tuple(convert(key, part) for key, part in enumerate(value) if key in members)
+        )
     pairs: list[tuple[Any, Space]] = [(key, member.space) for key, member in members.items()]
     # Only some agents are present in a multi-agent value.
     return _Fitted(spaces.Dict(pairs), lambda value: {key: convert(key, value[key]) for key in value if key in members})
@@ -126,7 +128,7 @@ def _default_observation(space: Space) -> _Fitted:
     if isinstance(space, spaces.MultiDiscrete) and len(space.shape) != 1:
 
         def flatten(value: Nested) -> Nested:
-            shifted = np.subtract(value, space.start, dtype=np.int64)
+            shifted = np.subtract(np.asarray(value), space.start, dtype=np.int64)
             return shifted.reshape(*shifted.shape[: shifted.ndim - len(space.shape)], -1)
 
         return _Fitted(spaces.MultiDiscrete(space.nvec.reshape(-1)), flatten)

@@ -193,7 +193,7 @@ class Sampler:
     ) -> tuple[list[Chunk], list[Episode]]:
         """The episodes to hand over, and those to close. Taking the first to finish would favour short ones."""
         self._held.update({chunk.custom_data[SEED]: chunk for chunk in chunks})
-        due = []
+        due: list[Episode] = []
         while self._started and self._started[0].ending and len(due) < count:
             due.append(self._started.pop(0))
         lost = [episode for episode in ended if episode.ending is Ending.LOST]
