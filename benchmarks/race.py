@@ -20,6 +20,8 @@ from benchmarks.rivals.trainers import DOCUMENTED, TUNED
 from benchmarks.tasks import LOG_VARIABLE, TASKS
 
 OURS = "remote-sim"
+# As containers and pods are reached.
+OURS_THROUGH_GRPC = "remote-sim-grpc-only"
 SEEDS = 3
 # A rival is stopped once it has taken this many times as long, which is past the target.
 PATIENCE = {**dict.fromkeys(DOCUMENTED, 2.1), **dict.fromkeys(TUNED, 1.6)}
@@ -29,9 +31,10 @@ SAMPLE_FACTORY = ROOT / "build" / "sample-factory"
 
 
 def command_of(trainer, task, seed):
-    if trainer == OURS:
+    if trainer in (OURS, OURS_THROUGH_GRPC):
         target = "local://benchmarks.tasks:remote"
-        return ["-m", "sim_cli", "train", target, f"--init=name={task}", f"--seed={seed}"]
+        route = ["--env=grpc_only=true"] if trainer == OURS_THROUGH_GRPC else []
+        return ["-m", "sim_cli", "train", target, f"--init=name={task}", f"--seed={seed}", *route]
     return ["-m", "benchmarks.rivals.trainers", trainer, task, str(seed)]
 
 

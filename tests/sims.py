@@ -505,3 +505,11 @@ def screen():
 
 gym.register("Counter-v0", Counter)
 gym.register("Screen-v0", screen)
+
+
+class Sparse(Counter):
+    """Pays nothing until its reset option `level` is set."""
+
+    def step(self, action):
+        observation, reward, *rest = super().step(action)
+        return (observation, reward * self.options.get("level", 0), *rest)

@@ -128,7 +128,7 @@ def test_after_a_lost_server_the_next_reset_uses_another(how, serve, closing):
     assert second.status().load.used == 1
 
 
-def test_a_server_may_come_back_on_its_port_but_not_with_other_spaces(serve, closing):
+def test_a_server_may_come_back_on_its_port_but_not_with_other_spaces(serve, closing, tmp_path):
     port = free_port()
     with serve("tests.sims:Puppet", port=port):
         env = closing(RemoteSimEnv(f"127.0.0.1:{port}", connect_timeout_s=2))
@@ -137,7 +137,10 @@ def test_a_server_may_come_back_on_its_port_but_not_with_other_spaces(serve, clo
         env.reset()
     with serve("tests.sims:Puppet", port=port):
         assert_recovers(env)
-    serve("Pendulum-v1", port=port)
+    revised = "class Puppet(Original):\n    def __init__(self):\n        self.action_space = Discrete(99)"
+    imports = "from gymnasium.spaces import Discrete\nfrom tests.sims import Counter as Original"
+    (tmp_path / "sims.py").write_text(f"{imports}\n{revised}\n")
+    serve("sims:Puppet", port=port, cwd=tmp_path)
     with pytest.raises(Exception, match=f"127.0.0.1:{port} is refused: its spaces differ"):
         env.reset()
 

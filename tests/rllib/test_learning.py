@@ -12,7 +12,7 @@ from ray.rllib.connectors.learner.frame_stacking import FrameStackingLearner
 from ray.rllib.core.learner.torch.torch_learner import TorchLearner
 from ray.rllib.core.learner.training_data import TrainingData
 
-from bridge import autoconfigure, recommended_config, restore
+from bridge import autoconfigure, recommended_config, restore, set_reset_options
 from bridge.rllib.learning.adam import FlatAdam
 from bridge.rllib.learning.scaling import Standardizer
 from bridge.rllib.recording.forward import draw_quickly
@@ -67,6 +67,22 @@ def test_the_quick_batch_is_the_one_that_rllibs_connectors_make(target, build_he
     for column in ("obs", "actions", "action_logp", "action_dist_inputs", "value_targets"):
         np.testing.assert_allclose(quick[column], stock[column][stock["loss_mask"]], rtol=1e-4, atol=1e-4)
     assert np.corrcoef(quick["advantages"], stock["advantages"][stock["loss_mask"]])[0, 1] > 0.9999
+
+
+def test_the_policy_keeps_exploring_until_its_first_reward(build_here):
+    algorithm = build_here(recommended({"target": "local://tests.sims:Sparse"}))
+
+    def weights():
+        module = algorithm.learner_group._learner.module["default_policy"]
+        return torch.nn.utils.parameters_to_vector(module.parameters()).detach()
+
+    initial = weights()
+    assert algorithm.train()["learners"]["default_policy"]["entropy"] == pytest.approx(np.log(3), abs=0.1)
+    assert weights().equal(initial)
+    set_reset_options(algorithm, {"level": 1})
+    while not algorithm.train()["env_runners"].get("episode_return_max", 0) > 0:
+        pass
+    assert not weights().equal(initial)
 
 
 def test_flat_adam_follows_torchs():

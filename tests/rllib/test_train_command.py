@@ -105,7 +105,7 @@ def test_a_long_iteration_shows_its_steps_and_ends_with_the_runs_seconds(runners
     assert done.returncode == 0, done.stderr
     assert "steps so far" in done.stdout and "stopped inside iteration 1" in done.stdout
     assert "chatter" in (tmp_path / "run/simulators.log").read_text() and "chatter" not in done.stdout + done.stderr
-    assert load_policy(tmp_path / "run")([0, 0, 0, 0]) in (0, 1, 2)
+    assert load_policy(tmp_path / "run")([0, 0, 0, 0], action_mask=[0, 1, 0]) == 1
 
 
 def test_a_few_short_episodes_do_not_stop_a_run(tmp_path):

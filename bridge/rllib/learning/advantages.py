@@ -41,10 +41,12 @@ def train_batch(
     values[np.flatnonzero(is_last)[[chunk.is_terminated for chunk in chunks]]] = 0.0
 
     rows = np.flatnonzero(~is_last)
-    errors = _join([chunk.rewards for chunk in chunks]) + gamma * values[rows + 1] - values[rows]
+    rewards = _join([chunk.rewards for chunk in chunks])
+    errors = rewards + gamma * values[rows + 1] - values[rows]
     advantages = _discounted_sums(errors, is_last[rows + 1], gamma * lambda_)
     columns = {
         Columns.ACTIONS: _join([chunk.actions for chunk in chunks]),
+        Columns.REWARDS: rewards,
         Postprocessing.VALUE_TARGETS: advantages + values[rows],
         Postprocessing.ADVANTAGES: (advantages - advantages.mean()) / (advantages.std() or 1.0),
         **{key: _join([chunk.extra_model_outputs[key] for chunk in chunks]) for key in _MODEL_OUTPUTS},

@@ -45,6 +45,7 @@ class QuickPPOLearner(PPOTorchLearner):
 
     # Lets a runner in this process keep its simulators busy. It is called many times in an update.
     meanwhile: Callable[[], None] = staticmethod(lambda: None)
+    _rewarded: frozenset[str] = frozenset()  # the modules that have met a reward other than 0
 
     @property
     def _is_quick(self) -> bool:
@@ -80,11 +81,26 @@ class QuickPPOLearner(PPOTorchLearner):
         self.before_gradient_based_update(timesteps=timesteps)
         self._compute_off_policyness(batch.policy_batches)
         for module_id, rows in batch.policy_batches.items():
-            self._learn(module_id, rows, arguments.get("num_epochs", 1), arguments.get("minibatch_size"))
+            if rows[Columns.REWARDS].any():
+                self._rewarded |= {module_id}
+            if module_id in self._rewarded:
+                self._learn(module_id, rows, arguments.get("num_epochs", 1), arguments.get("minibatch_size"))
+            else:
+                # The advantages are only the critic's noise. Following them would end the search for a reward.
+                self._only_measure(module_id, rows)
         self._log_steps_trained_metrics(batch)
         self.after_gradient_based_update(timesteps=timesteps)
         self.meanwhile()
         return self.metrics.reduce()
+
+    @torch.no_grad()
+    def _only_measure(self, module_id: str, rows: SampleBatch) -> None:
+        """Logs the losses of a few rows, and leaves the weights alone."""
+        config = self.config.get_config_for_module(module_id)
+        columns = {key: column for key, column in rows.items() if key != Columns.INFOS}
+        some = _take(columns, slice(config.minibatch_size))
+        loss, figures = self._loss(module_id, config, some, self.module[module_id]._forward_train(some))
+        self.metrics.log_dict({**figures(), self.TOTAL_LOSS_KEY: loss.item()}, key=module_id, window=1)
 
     def _learn(self, module_id: str, rows: SampleBatch, epochs: int, minibatch_size: int | None) -> None:
         module = self.module[module_id]
