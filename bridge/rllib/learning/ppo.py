@@ -97,7 +97,7 @@ class QuickPPOLearner(PPOTorchLearner):
     def _only_measure(self, module_id: str, rows: SampleBatch) -> None:
         """Logs the losses of a few rows, and leaves the weights alone."""
         config = self.config.get_config_for_module(module_id)
-        columns = {key: column for key, column in rows.items() if key != Columns.INFOS}
+        columns = _columns(rows)
         some = _take(columns, slice(config.minibatch_size))
         loss, figures = self._loss(module_id, config, some, self.module[module_id]._forward_train(some))
         self.metrics.log_dict({**figures(), self.TOTAL_LOSS_KEY: loss.item()}, key=module_id, window=1)
@@ -106,7 +106,7 @@ class QuickPPOLearner(PPOTorchLearner):
         module = self.module[module_id]
         config = self.config.get_config_for_module(module_id)
         optimizer = self.get_optimizer(module_id)
-        columns = {key: column for key, column in rows.items() if key != Columns.INFOS}
+        columns = _columns(rows)
         count = len(columns[_STARTING_LOGP])  # of steps, or of sequences for a recurrent module
         parts = min(max(round(columns[_STARTING_LOGP].numel() / (minibatch_size or math.inf)), 1), count)
         module.train()
@@ -174,7 +174,7 @@ class QuickPPOLearner(PPOTorchLearner):
             logits = module._forward_train(part)[Columns.ACTION_DIST_INPUTS]
             return module.get_train_action_dist_cls().from_logits(logits).logp(part[Columns.ACTIONS])
 
-        columns = {key: column for key, column in rows.items() if key != Columns.INFOS}
+        columns = _columns(rows)
         rows[_STARTING_LOGP] = self._in_parts(logp, columns)
         weights = (rows[_STARTING_LOGP] - rows[Columns.ACTION_LOGP]).exp().clamp(max=_MOST_WEIGHT)
         rows[Postprocessing.ADVANTAGES] = rows[Postprocessing.ADVANTAGES] * weights
@@ -242,6 +242,11 @@ class QuickPPOLearner(PPOTorchLearner):
             }
 
         return loss, figures
+
+
+def _columns(rows: SampleBatch) -> Columnar:
+    """The columns that rows can be taken from. Infos are not tensors."""
+    return {key: column for key, column in rows.items() if key != Columns.INFOS}
 
 
 def _take(columns: Columnar, rows: Tensor | slice) -> Columnar:
