@@ -38,6 +38,10 @@ _VALUE_MEMORY = 10
 class DefaultModule(TorchRLModule):
     """What all these modules share."""
 
+    def setup(self) -> None:
+        super().setup()
+        self._add_reward_moments()
+
     def update_observation_scaling(self, observations: Tensor) -> None:
         """Takes in the statistics of a train batch. Target networks get them with the weights."""
         for encoder in self.modules():
@@ -61,7 +65,6 @@ def _legal_when_sampled(batch: Columnar) -> Tensor | None:
 class _ActorCritic(DefaultModule):
     def setup(self) -> None:
         super().setup()
-        self._add_reward_moments()
         if self.model_config[MODEL_KEY]["is_recommended"]:
             self._initialise()
 
@@ -123,10 +126,6 @@ class APPOModule(_ActorCritic, DefaultAPPOTorchRLModule):
 class DQNModule(DefaultModule, DefaultDQNTorchRLModule):
     """For DQN, which neither explores nor bootstraps from an action whose Q-value is minus infinity."""
 
-    def setup(self) -> None:
-        super().setup()
-        self._add_reward_moments()
-
     def compute_q_values(self, batch: Columnar) -> Columnar:
         outputs: Columnar = super().compute_q_values(batch)
         outputs[QF_PREDS] = _masked(outputs[QF_PREDS], batch.get(LEGAL), -math.inf)
@@ -141,10 +140,6 @@ class DQNModule(DefaultModule, DefaultDQNTorchRLModule):
 
 class SACModule(DefaultModule, DefaultSACTorchRLModule):
     """For SAC."""
-
-    def setup(self) -> None:
-        super().setup()
-        self._add_reward_moments()
 
     def _forward_inference(self, batch: Columnar) -> Columnar:
         outputs: Columnar = super()._forward_inference(batch)
