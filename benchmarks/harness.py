@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from sim_protocol.transport import READY_LINE
+from sim_protocol.transport.addresses import READY_LINE
 
 ROOT = Path(__file__).parent.parent
 RESULTS = ROOT / "build" / "benchmarks"

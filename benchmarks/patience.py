@@ -5,7 +5,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from bridge import RemoteSimEnv, RemoteSimError
-from tests.helpers import Server
+from tests.support.helpers import Server
 
 
 def attempt(fault="", before_step=lambda server: None, **config):

@@ -20,7 +20,7 @@ from benchmarks.proxy import Proxy
 from bridge import autoconfigure
 from bridge.rllib.autoconfig.defaults import blank_config
 from bridge.rllib.runs.ray_session import ray_running
-from tests.helpers import Server, eventually, free_port, is_gone
+from tests.support.helpers import Server, eventually, free_port, is_gone
 
 IN_WORKERS = [
     "segfault", "kill", "exit", "raise", "nan", "sleep", "spin", "flood", "children", "leak", "no-second-reset",

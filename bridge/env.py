@@ -9,10 +9,10 @@ from typing import Any
 
 import gymnasium
 
-from bridge.exchange import Exchange, method_call
+from bridge.pool.blocking import BlockingPool, method_call
+from bridge.pool.events import Fault, Result
 from bridge.settings import Settings
-from bridge.slots import Fault, Result
-from sim_protocol.rows import Rows
+from sim_protocol.values.rows import Rows
 
 log = logging.getLogger(__name__)
 
@@ -21,17 +21,17 @@ class OneInstance:
     """`reset`, `step`, `render` and `close`, for both the single-agent and the multi-agent env."""
 
     def _connect(self, config: Any, overrides: dict[str, Any], *, multi_agent: bool) -> None:
-        self._exchange = Exchange(Settings.parse(config, **overrides), 1, multi_agent=multi_agent)
-        self.metadata, self.render_mode = self._exchange.metadata, self._exchange.render_mode
+        self._blocking = BlockingPool(Settings.parse(config, **overrides), 1, multi_agent=multi_agent)
+        self.metadata, self.render_mode = self._blocking.metadata, self._blocking.render_mode
         self._latest: Result | None = None
         # RLlib's env config carries this attribute.
         self._may_hint = "worker_index" in getattr(config, "__dict__", ())
 
     def _reset(self, seed: int | None, options: Any) -> tuple[Any, Any]:
-        self._exchange.recover()
+        self._blocking.recover()
         self._latest = None
-        with self._exchange as pool:
-            pool.reset(0, seed, self._exchange.options(options))
+        with self._blocking as pool:
+            pool.reset(0, seed, self._blocking.options(options))
             observation, *_, info = self._result()
         return observation, info
 
@@ -41,22 +41,22 @@ class OneInstance:
             _stepping_in_rllib.add(self)
             if len(_stepping_in_rllib) > 1:
                 _hint()
-        with self._exchange as pool:
+        with self._blocking as pool:
             pool.step((0,), Rows.of(action, "action"))
             return self._result()
 
     def _result(self) -> Any:
-        event: Any = self._exchange.pool.wait(1)[0]
+        event: Any = self._blocking.pool.wait(1)[0]
         if isinstance(event, Fault):
-            fault, event = event, self._exchange.truncation(event, self._latest)
+            fault, event = event, self._blocking.truncation(event, self._latest)
             if event is None:
                 raise fault.error
-        self._latest = self._exchange.noted(event)
+        self._latest = self._blocking.noted(event)
         return self._latest.value()
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> Any:
         """Calls a public method of the simulator, or reads a public attribute."""
-        return self._exchange.call([method_call(name, *args, **kwargs)])[0]
+        return self._blocking.call([method_call(name, *args, **kwargs)])[0]
 
     def action_masks(self) -> Any:
         return self.call("action_masks")
@@ -65,7 +65,7 @@ class OneInstance:
         return self.call("render")
 
     def close(self) -> None:
-        self._exchange.close()
+        self._blocking.close()
 
 
 class RemoteSimEnv(OneInstance, gymnasium.Env):
@@ -76,7 +76,7 @@ class RemoteSimEnv(OneInstance, gymnasium.Env):
 
     def __init__(self, config: Any = None, **overrides: Any) -> None:
         self._connect(config, overrides, multi_agent=False)
-        spaces = self._exchange.pool.spaces
+        spaces = self._blocking.pool.spaces
         self.observation_space, self.action_space = spaces.observation, spaces.action
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:

@@ -7,7 +7,7 @@ import uuid
 from concurrent.futures import Future
 from typing import Callable
 
-from bridge.pool import Pool
+from bridge.pool.pool import Pool
 from bridge.settings import Settings
 from bridge.survey import Survey, survey_target
 from bridge.targets import open_target, release_target

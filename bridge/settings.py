@@ -49,7 +49,7 @@ def count(value: Any) -> int:
     return int(number(value))
 
 
-def _flag(value: Any) -> bool:
+def flag(value: Any) -> bool:
     return {"true": True, "1": True, "false": False, "0": False}[str(value).strip().lower()]
 
 
@@ -118,15 +118,15 @@ class Settings:
     connect_timeout_s: float | None = _duration()
     server_wait_s: float = _duration(600.0)
 
-    lockstep: bool = _setting(False, _flag, "true or false")
+    lockstep: bool = _setting(False, flag, "true or false")
     crash_penalty: float | None = _setting(None, number, "a number")
     max_episode_steps: int | None = _amount()
-    spread_starts: bool = _setting(True, _flag, "true or false")
-    action_masks: bool = _setting(True, _flag, "true or false")
+    spread_starts: bool = _setting(True, flag, "true or false")
+    action_masks: bool = _setting(True, flag, "true or false")
     simulator_log: str | None = _path()
     fault_dir: str = _path("~/ray_results/remote-sim-faults")
 
-    grpc_only: bool = _setting(False, _flag, "true or false")
+    grpc_only: bool = _setting(False, flag, "true or false")
     token_file: str | None = _path()
     tls_ca: str | None = _path()
     tls_cert: str | None = _path()

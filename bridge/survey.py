@@ -10,17 +10,17 @@ import math
 import time
 from dataclasses import dataclass, field
 
-from bridge.checking import random_action
-from bridge.exchange import method_call
-from bridge.fleet import Fleet
+from bridge.connections.server_set import ServerSet
 from bridge.masks import find_mask, has_choices
-from bridge.pool import Pool
+from bridge.pool.blocking import method_call
+from bridge.pool.events import Answer, Fault, Result
+from bridge.pool.pool import Pool
 from bridge.settings import Settings
-from bridge.slots import Answer, Fault, Result
+from bridge.tools.conformance import random_action
 from sim_protocol.errors import CapacityError, ConfigError, RemoteSimError
-from sim_protocol.rows import Rows
 from sim_protocol.spaces import Spaces
 from sim_protocol.v1 import simulator_pb2 as pb
+from sim_protocol.values.rows import Rows
 
 _SECONDS = 1.0
 _STEPS = 50
@@ -53,7 +53,7 @@ def survey_target(settings: Settings, *, probe: bool) -> Survey:
     The probe waits for a start, a reset and one step, however long they take.
     """
     # The claim asks for nothing; it makes servers say who else has one.
-    with contextlib.closing(Fleet(settings, pb.Claim(client="survey"))) as fleet:
+    with contextlib.closing(ServerSet(settings, pb.Claim(client="survey"))) as fleet:
         description = fleet.describe()
         heartbeats = [link.heartbeat for link in fleet.connect() if link.heartbeat]
         survey = Survey(description, heartbeats, fleet.target.is_owned, fleet.target.can_grow)

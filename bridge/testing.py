@@ -14,7 +14,7 @@ from typing import Any, Callable, Iterator
 
 import pytest
 
-from bridge.fleet import Fleet
+from bridge.connections.server_set import ServerSet
 from bridge.settings import Settings
 
 
@@ -25,7 +25,7 @@ def sim_server(tmp_path: Path) -> Iterator[Callable[..., dict[str, Any]]]:
 
         def start(target: str, **config: Any) -> dict[str, Any]:
             settings = Settings.parse(config, target=target if "://" in target else f"local://{target}")
-            fleet = cleanup.enter_context(contextlib.closing(Fleet(settings)))
+            fleet = cleanup.enter_context(contextlib.closing(ServerSet(settings)))
             fleet.describe()
             token_file = tmp_path / f"token-{id(fleet)}"
             token_file.touch(0o600)

@@ -10,14 +10,14 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from bridge.batch import Batch, action_rows
-from bridge.exchange import Exchange, method_call
+from bridge.batching.batch import Batch, action_rows
+from bridge.batching.infos import vector_info
+from bridge.pool.blocking import BlockingPool, method_call
+from bridge.pool.events import Fault, Result
 from bridge.settings import Settings
-from bridge.slots import Fault, Result
-from bridge.vector_info import vector_info
 from sim_protocol.errors import ConfigError, InvalidValueError
-from sim_protocol.rows import pack_value
 from sim_protocol.v1 import simulator_pb2 as pb
+from sim_protocol.values.rows import pack_value
 
 
 class RemoteSimVectorEnv(VectorEnv):
@@ -30,12 +30,12 @@ class RemoteSimVectorEnv(VectorEnv):
     def __init__(self, config: Any = None, **overrides: Any) -> None:
         self.closed = True
         settings = Settings.parse(config, **overrides)
-        self._exchange = Exchange(settings, settings.num_envs)
+        self._blocking = BlockingPool(settings, settings.num_envs)
         self.closed, self.num_envs = False, settings.num_envs
         self.autoreset_mode = AutoresetMode[settings.autoreset_mode.upper()]
-        self.metadata = {**self._exchange.metadata, "autoreset_mode": self.autoreset_mode}
-        self.render_mode = self._exchange.render_mode
-        spaces = self._exchange.pool.spaces
+        self.metadata = {**self._blocking.metadata, "autoreset_mode": self.autoreset_mode}
+        self.render_mode = self._blocking.render_mode
+        spaces = self._blocking.pool.spaces
         self.single_observation_space, self.single_action_space = spaces.observation, spaces.action
         self.observation_space = batch_space(spaces.observation, self.num_envs)
         self.action_space = batch_space(spaces.action, self.num_envs)
@@ -51,7 +51,7 @@ class RemoteSimVectorEnv(VectorEnv):
         self._final: dict[int, Result] = {}  # for same-step autoreset
 
     def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
-        if self._exchange.recover():
+        if self._blocking.recover():
             self._forget()
         if seed is None or isinstance(seed, (int, np.integer)):
             seed = [None if seed is None else int(seed) + i for i in self._everyone]
@@ -66,12 +66,12 @@ class RemoteSimVectorEnv(VectorEnv):
             chosen = set(np.flatnonzero(mask).tolist())
             if any(self._latest[i] is None for i in np.flatnonzero(~mask)):
                 raise ConfigError("reset every env before resetting some with `reset_mask`")
-        with self._exchange as pool:
+        with self._blocking as pool:
             self._collect(self.num_envs, math.inf)
             self._faults = [fault for fault in self._faults if fault.slot not in chosen]
             self._ready.difference_update(chosen)
             for index in sorted(chosen):
-                pool.reset(index, seed[index], self._exchange.options(options))
+                pool.reset(index, seed[index], self._blocking.options(options))
                 self._awaited.add(index)
                 self._latest[index] = None
                 self._final.pop(index, None)
@@ -94,7 +94,7 @@ class RemoteSimVectorEnv(VectorEnv):
     def send(self, actions: Any, env_ids: Iterable[int] | None = None) -> None:
         """Starts a step on those envs, or all. As in `step`, a finished env resets instead."""
         ids = self._everyone if env_ids is None else [int(index) for index in env_ids]
-        with self._exchange as pool:
+        with self._blocking as pool:
             if env_ids is not None and (len(set(ids)) < len(ids) or not all(0 <= i < self.num_envs for i in ids)):
                 raise InvalidValueError(f"env_ids: expected distinct numbers below {self.num_envs}, got {ids}")
             if busy := (self._awaited or self._ready) and (self._awaited | self._ready).intersection(ids):
@@ -114,7 +114,7 @@ class RemoteSimVectorEnv(VectorEnv):
                 pool.step(indices, rows)
             for index in restarting:
                 self._latest[index] = None  # A failed reset has no episode to truncate.
-                pool.reset(index, None, self._exchange.options(None))
+                pool.reset(index, None, self._blocking.options(None))
             pool.flush()
             self._needs_reset -= restarting
             self._awaited.update(ids)
@@ -123,7 +123,7 @@ class RemoteSimVectorEnv(VectorEnv):
         self, min_ready: int = 1, timeout_s: float | None = None
     ) -> tuple[Any, Any, Any, Any, Any, dict[str, Any]]:
         """Waits for `min_ready` envs, then returns the ids of all that are ready and their results."""
-        with self._exchange:
+        with self._blocking:
             if not (self._awaited or self._ready or self._faults):
                 raise ConfigError("no step is under way; call send() first")
             self._collect(min_ready, math.inf if timeout_s is None else timeout_s)
@@ -145,27 +145,27 @@ class RemoteSimVectorEnv(VectorEnv):
             self._needs_reset.add(index)
 
     def _collect(self, min_ready: int, timeout_s: float) -> None:
-        exchange, deadline = self._exchange, time.monotonic() + timeout_s
+        blocking, deadline = self._blocking, time.monotonic() + timeout_s
         resets_at_once = self.autoreset_mode is AutoresetMode.SAME_STEP
-        counts_steps = bool(exchange.settings.max_episode_steps)
+        counts_steps = bool(blocking.settings.max_episode_steps)
         while self._awaited:
             has_enough = len(self._ready) + len(self._faults) >= min_ready
             event: Any
-            for event in exchange.pool.poll(0 if has_enough else min(deadline - time.monotonic(), 60)):
+            for event in blocking.pool.poll(0 if has_enough else min(deadline - time.monotonic(), 60)):
                 index = event.slot
                 if type(event) is Fault:
-                    fault, event = event, exchange.truncation(event, self._latest[index])
+                    fault, event = event, blocking.truncation(event, self._latest[index])
                     if event is None:
                         self._faults.append(fault)
                         self._final.pop(index, None)
                         self._awaited.discard(index)
                         continue
                 if counts_steps:
-                    event = exchange.noted(event)
+                    event = blocking.noted(event)
                 self._latest[index] = event
                 if resets_at_once and _ends_episode(event):
                     self._final[index], self._latest[index] = event, None
-                    exchange.pool.reset(index, None, exchange.options(None))
+                    blocking.pool.reset(index, None, blocking.options(None))
                 else:
                     self._awaited.discard(index)
                     self._ready.add(index)
@@ -196,9 +196,9 @@ class RemoteSimVectorEnv(VectorEnv):
         self._call_each([pb.Call(name=name, assign=pack_value(value, name)) for value in values])
 
     def _call_each(self, calls: Sequence[pb.Call]) -> tuple[Any, ...]:
-        with self._exchange:
+        with self._blocking:
             self._collect(self.num_envs, math.inf)
-        return self._exchange.call(calls)
+        return self._blocking.call(calls)
 
     @property
     def np_random_seed(self) -> Any:
@@ -214,7 +214,7 @@ class RemoteSimVectorEnv(VectorEnv):
         return tuple(generators)
 
     def close_extras(self, **kwargs: Any) -> None:
-        self._exchange.close()
+        self._blocking.close()
 
 
 _BIT_GENERATORS = {kind.__name__: kind for kind in np.random.BitGenerator.__subclasses__()}

@@ -6,8 +6,8 @@ from typing import Any
 
 import click
 
-from bridge.checking import check_target
 from bridge.settings import Settings
+from bridge.tools.conformance import check_target
 from sim_cli.options import takes_target
 
 _COLOURS = {"ok": "green", "FAIL": "red", "skip": "yellow"}

@@ -13,7 +13,7 @@ import click
 import yaml
 
 from sim_protocol.errors import ConfigError
-from sim_protocol.transport import read_file
+from sim_protocol.files import read_file
 
 _MAX_FILE_BYTES = 1 << 20
 

@@ -83,7 +83,7 @@ def _open_video(path: str, fps: float) -> Any:
 
 def _run_episode(env: Any, policy: Policy, seed: int, max_steps: int, writer: Any) -> tuple[float, int]:
     observation, info = env.reset(seed=seed)
-    asks_for_masks = env._exchange.pool.description.has_action_masks and not policy.spaces.multi_agent
+    asks_for_masks = env._blocking.pool.description.has_action_masks and not policy.spaces.multi_agent
     asks_for_masks = asks_for_masks and policy.obeys_masks
     policy.reset()
     gone: set[object] = set()

@@ -7,15 +7,15 @@ from typing import Any
 
 import click
 
-from bridge.batch import Batch
-from bridge.finite import find_non_finite
-from bridge.journal import load_fault, recorded_actions
-from bridge.pool import Pool
+from bridge.batching.batch import Batch
+from bridge.batching.finite import find_non_finite
+from bridge.pool.events import Fault
+from bridge.pool.pool import Pool
 from bridge.settings import Settings, changed
-from bridge.slots import Fault
+from bridge.tools.fault_file import load_fault, recorded_actions
 from sim_cli.options import takes_target
 from sim_protocol.errors import InvalidValueError
-from sim_protocol.rows import Rows
+from sim_protocol.values.rows import Rows
 
 
 @click.command()

@@ -10,10 +10,12 @@ from typing import Any
 import click
 
 from sim_cli.options import pairs_option
+from sim_protocol.files import read_file
 from sim_protocol.limits import MAX_INSTANCES
-from sim_protocol.transport import OWNER_VARIABLE, READY_LINE, read_file, read_token
-from sim_server import server
-from sim_server.settings import Hosting, Listening
+from sim_protocol.transport.addresses import READY_LINE
+from sim_protocol.transport.auth import OWNER_VARIABLE, read_token
+from sim_server.options import Hosting, Listening
+from sim_server.server import main as server
 
 _PORT, _COUNT = click.IntRange(0, 65535), click.IntRange(1, MAX_INSTANCES)
 
@@ -42,7 +44,7 @@ def serve(simulator: str, grace: float, **given: Any) -> None:
     owner = os.environ.get(OWNER_VARIABLE)
     # An owner reports faults itself, so its server passes on only what the simulator prints.
     logging.getLogger("sim_server").setLevel(logging.ERROR if owner else logging.INFO)
-    logging.getLogger("sim_server.output").setLevel(logging.INFO)
+    logging.getLogger("sim_server.processes.output").setLevel(logging.INFO)
     tls: dict[str, Any] = {
         name: read_file(given[name], name) for name in ("tls_cert", "tls_key", "tls_ca") if given[name]
     }

@@ -10,8 +10,8 @@ from typing import Any
 import click
 import grpc
 
-from bridge.dialing import error_from_rpc
-from bridge.fleet import Fleet
+from bridge.connections.dialing import error_from_rpc
+from bridge.connections.server_set import ServerSet
 from bridge.settings import Settings
 from sim_cli.options import takes_target
 from sim_protocol.errors import ConfigError
@@ -28,7 +28,7 @@ def status(env_config: dict[str, Any], watch: bool, as_json: bool) -> None:
     settings = Settings.parse(env_config)
     if settings.target.lower().startswith(("local://", "docker://")):
         raise ConfigError("such a server belongs to the process that started it; `status` needs one that already runs")
-    with contextlib.closing(Fleet(settings)) as fleet, contextlib.suppress(KeyboardInterrupt):
+    with contextlib.closing(ServerSet(settings)) as fleet, contextlib.suppress(KeyboardInterrupt):
         fleet.connect()
         fleet.disconnect()
         while True:
@@ -41,7 +41,7 @@ def status(env_config: dict[str, Any], watch: bool, as_json: bool) -> None:
             time.sleep(2)
 
 
-def _ask_all(fleet: Fleet) -> list[dict[str, Any]]:
+def _ask_all(fleet: ServerSet) -> list[dict[str, Any]]:
     with contextlib.ExitStack() as channels:
         calls = {
             address: SimulatorStub(channels.enter_context(fleet.dialer.channel(address))).GetStatus.future(

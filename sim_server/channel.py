@@ -15,9 +15,9 @@ import struct
 import time
 from typing import Any, Iterator, NamedTuple
 
-from sim_protocol.flatten import LENT_BYTES
 from sim_protocol.lanes import Lane
 from sim_protocol.limits import MAX_LANE_MESSAGE_BYTES
+from sim_protocol.values.flatten import LENT_BYTES
 
 # Large replies cross in shared memory where there is any. Only the pages in use cost memory.
 SHARED_BYTES = 32 << 20

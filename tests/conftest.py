@@ -5,7 +5,7 @@ import signal
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.helpers import Server
+from tests.support.helpers import Server
 
 # Ray lowers its workers' priority, and the tests beside them would then leave them almost no CPU.
 os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112
@@ -42,7 +42,7 @@ def serve(cleanup):
 def each_route(request, monkeypatch):
     """Steps take a lane by default here, and the stream where the server is in a container."""
     if request.param == "stream":
-        monkeypatch.setattr("bridge.link.connect_lane", lambda key: None)
+        monkeypatch.setattr("bridge.connections.server_connection.connect_lane", lambda key: None)
 
 
 @pytest.fixture(scope="session")

@@ -12,7 +12,8 @@ import grpc
 import uvloop
 
 from benchmarks import workloads
-from sim_protocol.transport import GRPC_OPTIONS, READY_LINE, keep_large_buffers
+from sim_protocol.transport.addresses import READY_LINE
+from sim_protocol.transport.grpc_options import GRPC_OPTIONS, keep_large_buffers
 
 OPTIONS = [*GRPC_OPTIONS, ("grpc.enable_retries", 0), ("grpc.enable_http_proxy", 0)]
 keep_large_buffers()

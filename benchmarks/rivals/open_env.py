@@ -12,7 +12,7 @@ from openenv.core.env_server import Action, Environment, Observation, State, cre
 from openenv.core.generic_client import GenericEnvClient
 
 from benchmarks.rivals import Simulator, run, together
-from sim_protocol.transport import READY_LINE
+from sim_protocol.transport.addresses import READY_LINE
 
 SERVER_KINDS = ("plain", "deflate")
 

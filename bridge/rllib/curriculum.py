@@ -6,7 +6,7 @@ import copy
 from typing import Any
 
 from sim_protocol.errors import ConfigError
-from sim_protocol.rows import pack_value
+from sim_protocol.values.rows import pack_value
 
 
 def set_reset_options(algorithm: Any, options: dict[str, Any] | None, *, evaluation: bool = False) -> None:

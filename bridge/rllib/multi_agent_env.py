@@ -14,7 +14,7 @@ class RemoteSimMultiAgentEnv(OneInstance, MultiAgentEnv):
 
     def __init__(self, config: Any = None, **overrides: Any) -> None:
         self._connect(config, overrides, multi_agent=True)
-        spaces = self._exchange.pool.spaces
+        spaces = self._blocking.pool.spaces
         self.observation_spaces, self.action_spaces = dict(spaces.observation), dict(spaces.action)
         self.possible_agents, self.agents = list(self.observation_spaces), list(self.observation_spaces)
         super().__init__()

@@ -7,20 +7,20 @@ from typing import Any
 
 from ray.rllib import core
 
-from bridge.batch import Batch
+from bridge.batching.batch import Batch
 from bridge.masks import FROM_METHOD, IN_INFO, find_mask, has_choices
+from bridge.pool.events import Result
 from bridge.rllib.autoconfig.probe import offline_runner
 from bridge.rllib.checkpoints import last_reset_options, load_config, spaces_of
 from bridge.rllib.plan import plan_of
 from bridge.rllib.recording.base import Mode
 from bridge.rllib.recording.spaces import Nested
 from bridge.rllib.runs.run_folder import find_checkpoint
-from bridge.slots import Result
-from sim_protocol.conform import Conformance
 from sim_protocol.errors import InvalidValueError
-from sim_protocol.flatten import prune
-from sim_protocol.rows import Rows
 from sim_protocol.spaces import MASK_KEY
+from sim_protocol.spaces.conform import Conformance
+from sim_protocol.values.flatten import prune
+from sim_protocol.values.rows import Rows
 
 _STEPS_KEPT = 256
 

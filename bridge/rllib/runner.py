@@ -18,7 +18,7 @@ from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 from bridge.fitting import leaves
 from bridge.head_start import take_started
 from bridge.masks import has_choices
-from bridge.pool import Pool
+from bridge.pool.pool import Pool
 from bridge.rllib.compat import is_stock_pipeline
 from bridge.rllib.learning.threads import ThreadLimit
 from bridge.rllib.plan import Style, max_seeds_per_call, most_envs, plan_of, stored_description, style_of
@@ -78,8 +78,8 @@ class _Runner(_StockRunner):
             # Claims a share before the others take everything. RLlib would hide an error raised
             # here, so it is left to come again in `sample()`.
             with contextlib.suppress(RemoteSimError):
-                if not self._connect().fleet.target.is_owned:
-                    self._connect().fleet.connect(1.0)
+                if not self._connect().servers.target.is_owned:
+                    self._connect().servers.connect(1.0)
         context = EnvContext(self.config.env_config, worker_index=self.worker_index, num_workers=self.num_workers)
         make_callback(
             "on_environment_created",

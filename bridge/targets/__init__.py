@@ -11,7 +11,7 @@ from bridge.targets.base import Target
 from bridge.targets.dns import DnsTarget
 from bridge.targets.local import LocalTarget
 from bridge.targets.static import StaticTarget
-from sim_protocol.transport import read_token
+from sim_protocol.transport.auth import read_token
 
 _in_use: dict[tuple[object, ...], Target] = {}
 _lock = threading.RLock()
@@ -45,7 +45,7 @@ def _create(settings: Settings) -> Target:
         "local": lambda: LocalTarget,
         "dns": lambda: DnsTarget,
         "docker": lambda: import_with_extra("bridge.targets.docker", "docker").DockerTarget,
-        "k8s": lambda: import_with_extra("bridge.targets.k8s", "k8s").K8sTarget,
+        "k8s": lambda: import_with_extra("bridge.targets.k8s.target", "k8s").K8sTarget,
     }
     if scheme.lower() not in kinds:
         raise unknown_key(scheme, kinds, "the scheme of the target (write a running server as host:port)")

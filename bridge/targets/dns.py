@@ -8,7 +8,7 @@ import threading
 from bridge.settings import Settings
 from bridge.targets.base import Target
 from bridge.targets.static import split_address
-from sim_protocol.transport import join_address
+from sim_protocol.transport.addresses import join_address
 
 REFRESH_S = 2.0
 

@@ -17,13 +17,13 @@ import docker
 import grpc
 import requests
 
-from bridge.dialing import Dialer
-from bridge.settings import Settings
-from bridge.targets.base import split_options
+from bridge.connections.dialing import Dialer
+from bridge.settings import Settings, count
+from bridge.targets.base import COUNT, split_options
 from bridge.targets.output_log import write_output
 from bridge.targets.owned import SERVER_OPTIONS, OwnedTarget
 from sim_protocol.errors import ConfigError, NoServerError
-from sim_protocol.transport import READY_LINE
+from sim_protocol.transport.addresses import READY_LINE
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ _MOUNT = re.compile(r"(?P<source>.+?):(?P<target>/[^:]*)(:(?P<mode>ro|rw))?")
 
 class DockerTarget(OwnedTarget):
     def __init__(self, text: str, settings: Settings) -> None:
-        self._image, options = split_options(text, (*SERVER_OPTIONS, "containers"))
+        self._image, options = split_options(text, {**SERVER_OPTIONS, "containers": COUNT})
         self._settings, self._mounts = settings, [_parse_mount(mount) for mount in settings.mounts]
         if unset := [name for name in settings.environment if name not in os.environ]:
             raise ConfigError(f"`environment` names {', '.join(unset)}, which is not set on {socket.gethostname()}")
@@ -50,7 +50,7 @@ class DockerTarget(OwnedTarget):
             raise NoServerError(
                 f"the Docker image {self._image} is not here; `docker build` or `docker pull` it"
             ) from None
-        servers = options.pop("containers", 1)
+        servers = count(options.pop("containers", 1))
         super().__init__(settings, options, servers)
 
     @contextlib.contextmanager

@@ -15,7 +15,7 @@ from bridge.targets.base import split_options
 from bridge.targets.output_log import write_output
 from bridge.targets.owned import SERVER_OPTIONS, OwnedTarget
 from sim_protocol.errors import NoServerError
-from sim_protocol.transport import READY_LINE
+from sim_protocol.transport.addresses import READY_LINE
 
 
 class LocalTarget(OwnedTarget):

@@ -14,12 +14,13 @@ import weakref
 from typing import Any, ContextManager
 
 from bridge.settings import Settings
-from bridge.targets.base import Target
+from bridge.targets.base import COUNT, FLAG, Target
 from sim_protocol.errors import ConfigError, RemoteSimError
+from sim_protocol.files import read_file
 from sim_protocol.limits import MAX_INSTANCES
-from sim_protocol.transport import OWNER_VARIABLE, TOKEN_VARIABLE, read_file
+from sim_protocol.transport.auth import OWNER_VARIABLE, TOKEN_VARIABLE
 
-SERVER_OPTIONS = ("capacity", "per_process", "recycle_after")
+SERVER_OPTIONS = {"capacity": COUNT, "per_process": COUNT, "recycle_after": COUNT, "private_dirs": FLAG}
 _lifelines: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
@@ -38,7 +39,7 @@ class OwnedTarget(Target):
     is_owned = True
     connect_timeout_s = 60.0
 
-    def __init__(self, settings: Settings, options: dict[str, int], servers: int) -> None:
+    def __init__(self, settings: Settings, options: dict[str, object], servers: int) -> None:
         super().__init__(settings)
         self.token = secrets.token_urlsafe(32)
         if settings.tls_ca and not settings.tls_cert:

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 from bridge.settings import Settings
 from bridge.targets.base import Target
 from sim_protocol.errors import ConfigError
-from sim_protocol.transport import join_address
+from sim_protocol.transport.addresses import join_address
 
 # `urlsplit` alone would drop whatever else stands around the host and the port.
 _ADDRESS = re.compile(r"(\[[\w:.%-]+\]|[\w.-]+):\d+")

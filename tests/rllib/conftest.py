@@ -2,8 +2,8 @@ import pytest
 
 from bridge import autoconfigure
 from bridge.rllib.runs.ray_session import ray_for
-from tests.helpers import Server
 from tests.rllib.common import local_runner
+from tests.support.helpers import Server
 
 
 @pytest.fixture(scope="session")

@@ -28,8 +28,8 @@ from bridge import (
     set_reset_options,
 )
 from tests import sims
-from tests.helpers import eventually
 from tests.rllib.common import assert_replays, base_config
+from tests.support.helpers import eventually
 
 
 def steps(result):
@@ -96,7 +96,7 @@ def test_a_slow_or_starved_runner_idles_no_other(counter, build):
                 runner.stop()
                 known = runner._pool.description
                 runner._settings = Settings.parse(runner.config.env_config, **changes)
-                runner._pool = type(runner._pool)(runner._settings, 4, known, runner._pool.fleet.claim)
+                runner._pool = type(runner._pool)(runner._settings, 4, known, runner._pool.servers.claim)
                 runner._sampler = None
 
         on_runners(algorithm, change)

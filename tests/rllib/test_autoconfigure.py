@@ -40,7 +40,7 @@ def test_a_waiting_simulator_gets_many_instances_and_the_table_says_why(counter,
 
 
 def test_a_slow_start_hides_neither_the_time_of_a_step_nor_that_it_computes(monkeypatch):
-    monkeypatch.setattr("bridge.resources.granted_cpus", lambda: 2)
+    monkeypatch.setattr("sim_protocol.resources.granted_cpus", lambda: 2)
     monkeypatch.setattr("ray.is_initialized", lambda: False)
     config = base_config("local://tests.sims:Computes", init={"reset_s": 5.5})
     tuned = autoconfigure(config.training(train_batch_size_per_learner=4000))
@@ -63,7 +63,7 @@ def test_sizing_leaves_room_for_a_recurrent_models_sequences(counter):
 @pytest.mark.parametrize("cpus", [2, 3, 4, 8])
 @pytest.mark.parametrize("kind", [PPOConfig, APPOConfig])
 def test_tune_is_asked_for_no_more_cpus_than_there_are(kind, cpus, counter, monkeypatch):
-    monkeypatch.setattr("bridge.resources.granted_cpus", lambda: cpus)
+    monkeypatch.setattr("sim_protocol.resources.granted_cpus", lambda: cpus)
     monkeypatch.setattr("ray.is_initialized", lambda: False)
     config = base_config(counter, kind).env_runners(num_envs_per_env_runner=1)
     tuned = autoconfigure(config.evaluation(evaluation_num_env_runners=int(cpus > 4)), probe=False)

@@ -9,8 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from ray.rllib.algorithms.ppo import PPOConfig
 
-from bridge import RemoteSimError, placement, resources
-from bridge.patience import Patience, Phase
+from bridge import RemoteSimError
+from bridge.pool import placement
+from bridge.pool.timeouts import CallTimeouts, Phase
 from bridge.rllib.autoconfig import sizing
 from bridge.rllib.autoconfig.table import Choice
 from bridge.rllib.learning.threads import free_threads
@@ -21,6 +22,7 @@ from bridge.rllib.sampling.seeds import Seeds
 from bridge.rllib.sampling.spreading import Spreader
 from bridge.settings import Settings
 from sim_cli.progress import limiting_part
+from sim_protocol import resources
 from sim_protocol.v1 import simulator_pb2 as pb
 
 counts = st.integers(1, 300)
@@ -90,7 +92,7 @@ def test_no_seed_repeats_across_runners_and_restarts(run_seed, calls):
 
 
 def test_the_default_patience():
-    patience = Patience(Settings(target="a:1"))
+    patience = CallTimeouts(Settings(target="a:1"))
     patience.saw(Phase.STEP, 0.001)
     patience.saw(Phase.RESET, 100)
     assert not patience.reason_to_stop(Phase.STEP, 3599, idle_s=299)

@@ -8,8 +8,8 @@ import pytest
 
 from bridge import ConfigError, RemoteSimEnv
 from tests import ROOT
-from tests.helpers import cli, require_programs
 from tests.rllib.common import base_config
+from tests.support.helpers import cli, require_programs
 
 EXAMPLES = ROOT / "examples"
 BLOCKS = [

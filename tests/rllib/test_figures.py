@@ -8,9 +8,9 @@ from ray.rllib.connectors.env_to_module import MeanStdFilter
 
 from bridge import ConfigError, RemoteSimEnv, autoconfigure, load_policy, restore, set_reset_options
 from tests import sims
-from tests.helpers import cli
 from tests.rllib.common import base_config
 from tests.rllib.test_algorithms import keep_samples, kept
+from tests.support.helpers import cli
 
 
 @pytest.fixture

@@ -4,8 +4,8 @@ from pettingzoo.classic import rps_v2, tictactoe_v3
 from ray.rllib.env.multi_agent_episode import MultiAgentEpisode
 
 from bridge import ConfigError, RemoteSimEnv, RemoteSimMultiAgentEnv, autoconfigure, load_policy
-from tests.helpers import assert_identical
 from tests.rllib.common import base_config
+from tests.support.helpers import assert_identical
 
 PARALLEL = "local://pettingzoo.classic.rps_v2:parallel_env"
 TURN_BASED = "local://examples.nim:Nim"

@@ -14,8 +14,8 @@ from bridge import ConfigError, DivergenceError, load_policy
 from bridge.rllib.runs.run_folder import RunFolder, find_checkpoint
 from bridge.rllib.runs.saving import Saver
 from sim_cli.records import Records
-from tests.helpers import CLI, cli, eventually, require
 from tests.rllib.common import recommended
+from tests.support.helpers import CLI, cli, eventually, require
 
 
 def write(path):

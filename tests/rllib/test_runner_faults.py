@@ -14,9 +14,9 @@ from bridge import InvalidValueError, NoServerError, SimulatorCrashError, Simula
 from bridge.rllib.recording import columns
 from bridge.rllib.recording.columns import ColumnRecorder
 from bridge.rllib.sampling import metrics as ledger
-from tests.helpers import Interrupter, cli, eventually, free_port
 from tests.rllib.common import assert_replays, base_config
 from tests.rllib.test_data import RECORDERS, using
+from tests.support.helpers import Interrupter, cli, eventually, free_port
 
 
 @pytest.fixture

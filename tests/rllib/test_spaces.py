@@ -14,8 +14,8 @@ from bridge.masks import legal_choices, sample_legal
 from bridge.rllib.recording.spaces import PolicySpaces
 from sim_protocol.spaces import Spaces
 from tests import sims
-from tests.helpers import cli
 from tests.rllib.common import recommended
+from tests.support.helpers import cli
 
 VECTOR, CHOICE = spaces.Box(-1, 1, (3,)), spaces.Discrete(3)
 

@@ -12,7 +12,7 @@ import pytest
 from bridge import load_policy
 from bridge.rllib.runs.run_folder import find_checkpoint
 from tests import ROOT
-from tests.helpers import CLI, cli, eventually, is_gone
+from tests.support.helpers import CLI, cli, eventually, is_gone
 
 
 def test_cartpole_passes_400_and_plays(tmp_path):

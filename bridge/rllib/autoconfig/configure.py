@@ -10,7 +10,6 @@ from typing import Mapping
 import ray
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 
-from bridge import resources
 from bridge.env import RemoteSimEnv
 from bridge.rllib.autoconfig import defaults, evaluation, explicit_settings, model, replicas, rounds, sizing, validation
 from bridge.rllib.autoconfig.fleet_size import memory_room
@@ -22,6 +21,7 @@ from bridge.rllib.runner import RemoteSimEnvRunner, RemoteSimMultiAgentEnvRunner
 from bridge.rllib.sampling.instance_count import Timing
 from bridge.settings import Settings
 from bridge.survey import Survey, survey_target
+from sim_protocol import resources
 from sim_protocol.errors import ConfigError
 from sim_protocol.spaces import Spaces
 

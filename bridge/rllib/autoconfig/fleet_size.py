@@ -6,12 +6,13 @@ import math
 
 from gymnasium import Space
 
-from bridge import fitting, resources
+from bridge import fitting
 from bridge.rllib.sampling.instance_count import USUAL_PASS_S, Timing, computable
 from bridge.settings import Settings
 from bridge.survey import Survey
-from sim_protocol.conform import ARRAY_SPACES
+from sim_protocol import resources
 from sim_protocol.spaces import Spaces
+from sim_protocol.spaces.conform import ARRAY_SPACES
 
 # About what one process samples and learns from in a second. More instances would bring fewer updates, no sooner.
 _STEPS_PER_SECOND = 3200

@@ -13,9 +13,9 @@ from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.callbacks.callbacks import RLlibCallback
 from ray.rllib.env.env_runner import EnvRunner
 
-from bridge.batch import Batch
+from bridge.batching.batch import Batch
+from bridge.pool.events import Result
 from bridge.rllib.recording.base import Mode
-from bridge.slots import Result
 
 _ROWS = 16
 _TRIES = 3

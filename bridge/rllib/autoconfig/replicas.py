@@ -27,7 +27,7 @@ def begin(settings: Settings) -> str:
     if not is_kubernetes(settings):
         raise ConfigError("`max_replicas` needs a k8s:// target")
     ticket = uuid.uuid4().hex
-    _scalers[ticket] = import_with_extra("bridge.targets.k8s_scaler", "k8s").Scaler(settings.target)
+    _scalers[ticket] = import_with_extra("bridge.targets.k8s.scaler", "k8s").Scaler(settings.target)
     atexit.register(scale_back, ticket)
     _scalers[ticket].raise_to(1)
     return ticket
@@ -37,7 +37,7 @@ def fit_replicas(ticket: str, settings: Settings, replicas: int, ready_pods: int
     if settings.max_replicas:
         _scalers[ticket].raise_to(min(replicas, settings.max_replicas))
     elif replicas > ready_pods:
-        command = import_with_extra("bridge.targets.k8s_scaler", "k8s").scale_command(settings.target, replicas)
+        command = import_with_extra("bridge.targets.k8s.scaler", "k8s").scale_command(settings.target, replicas)
         log.info(
             "training could use %d pods, and %d are ready. Set `max_replicas`, or run: %s",
             replicas,

@@ -113,7 +113,7 @@ def env_config_of(config: AlgorithmConfig) -> dict[str, Any]:
             f"the env's creator reads `{context.asked}`, but is called only once, since runners share all instances. "
             "Let the simulator read REMOTE_SIM_INSTANCE instead, or draw its variant in reset()"
         )
-    settings = env._exchange.settings
+    settings = env._blocking.settings
     own = {field.name: getattr(settings, field.name) for field in dataclasses.fields(Settings)}
     return {name: value for name, value in own.items() if value != getattr(Settings, name)}
 
@@ -126,7 +126,7 @@ def _refuse_skipped_code(env: gymnasium.Env) -> None:
     ):
         what = "wrapped in" if isinstance(env, gymnasium.Wrapper) else "a"
         raise ConfigError(f"the env is {what} {type(env).__name__}, whose code this runner would skip. {advice}")
-    real = env._exchange.pool.spaces
+    real = env._blocking.pool.spaces
     for name, space in (("observation_space", real.observation), ("action_space", real.action)):
         own = Dict(list(getattr(env, f"{name}s").items())) if real.multi_agent else getattr(env, name)
         if own != space:

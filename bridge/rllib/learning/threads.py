@@ -11,7 +11,7 @@ import time
 import psutil
 import torch
 
-from bridge.resources import granted_cpus
+from sim_protocol.resources import granted_cpus
 
 # A smaller model's operations are over before a second thread has woken.
 _LARGE_MODEL_PARAMETERS = 200_000

@@ -7,9 +7,9 @@ from typing import Collection, NamedTuple, Sequence, Union
 from ray.rllib.env.multi_agent_episode import MultiAgentEpisode
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 
-from bridge.batch import Batch
-from bridge.slots import Result
-from sim_protocol.rows import Rows
+from bridge.batching.batch import Batch
+from bridge.pool.events import Result
+from sim_protocol.values.rows import Rows
 
 # Keys of an episode's `custom_data`.
 SEED = "seed"

@@ -26,17 +26,17 @@ from ray.rllib.utils.numpy import flatten_inputs_to_1d_tensor
 from ray.rllib.utils.spaces.space_utils import batch as stack
 from ray.rllib.utils.spaces.space_utils import clip_action, get_base_struct_from_space, unsquash_action
 
-from bridge.batch import INFO, Batch, action_rows
+from bridge.batching.batch import INFO, Batch, action_rows
 from bridge.masks import find_mask
+from bridge.pool.events import Result
 from bridge.rllib.compat import is_stock_pipeline
 from bridge.rllib.learning.modules import LEGAL
 from bridge.rllib.recording.base import LOST, SEED, Mode, Recorder
 from bridge.rllib.recording.forward import draw_quickly, forward, is_timed, to_arrays, to_tensors
 from bridge.rllib.recording.masks import legal_rows, random_action, with_legal
 from bridge.rllib.recording.spaces import Nested, PolicySpaces
-from bridge.slots import Result
-from sim_protocol.rows import Rows
 from sim_protocol.spaces import MASK_KEY
+from sim_protocol.values.rows import Rows
 
 _REWARD_SPACE = spaces.Box(-np.inf, np.inf, (), np.float32)
 

@@ -16,16 +16,16 @@ from ray.rllib.utils.metrics import (
 from ray.rllib.utils.spaces.space_utils import batch as stack
 from ray.rllib.utils.spaces.space_utils import unbatch
 
-from bridge.batch import INFO, Batch, action_rows
+from bridge.batching.batch import INFO, Batch, action_rows
 from bridge.masks import find_mask
+from bridge.pool.events import Result
 from bridge.rllib.learning.modules import LEGAL
 from bridge.rllib.recording.base import CUT, LOST, SEED, Chunk, Mode, Recorder
 from bridge.rllib.recording.forward import forward, is_timed
 from bridge.rllib.recording.masks import add_legal_column, random_action, with_legal
 from bridge.rllib.recording.spaces import PolicySpaces
-from bridge.slots import Result
-from sim_protocol.rows import Rows
 from sim_protocol.spaces import MASK_KEY
+from sim_protocol.values.rows import Rows
 
 
 class LiveRecorder(Recorder):

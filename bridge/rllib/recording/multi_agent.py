@@ -9,17 +9,17 @@ from ray.rllib.env.multi_agent_env_runner import MultiAgentEnvRunner
 from ray.rllib.env.multi_agent_episode import MultiAgentEpisode
 from ray.rllib.utils.metrics import WEIGHTS_SEQ_NO
 
-from bridge.batch import Batch, value_rows
+from bridge.batching.batch import Batch, value_rows
 from bridge.masks import has_choices
+from bridge.pool.events import Result
 from bridge.rllib import compat
 from bridge.rllib.recording.live import LiveRecorder
 from bridge.rllib.recording.masks import random_action, with_legal
 from bridge.rllib.recording.spaces import PolicySpaces
-from bridge.slots import Result
-from sim_protocol.conform import inside, own_form
 from sim_protocol.errors import ConfigError, InvalidValueError
-from sim_protocol.rows import Rows
 from sim_protocol.spaces import EVERYONE
+from sim_protocol.spaces.conform import inside, own_form
+from sim_protocol.values.rows import Rows
 
 ByAgent = Dict[Hashable, Any]
 

@@ -12,9 +12,9 @@ import ray
 import torch
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 
-from bridge.resources import granted_cpus
 from bridge.rllib import compat
 from sim_protocol.errors import ConfigError
+from sim_protocol.resources import granted_cpus
 
 
 @contextlib.contextmanager

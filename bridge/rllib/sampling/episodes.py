@@ -6,8 +6,8 @@ import enum
 import math
 from collections import Counter, defaultdict
 
-from bridge.journal import Journal
-from bridge.slots import Result
+from bridge.pool.events import Result
+from bridge.tools.fault_file import ActionLog
 
 
 class Ending(enum.Enum):
@@ -23,7 +23,7 @@ class Episode:
 
     def __init__(self, seed: int, options: object) -> None:
         self.seed = seed
-        self.actions = Journal(seed, options)
+        self.actions = ActionLog(seed, options)
         self.latest: Result | None = None  # None until its reset is answered
         self.began = 0.0
         self.duration_s = 0.0

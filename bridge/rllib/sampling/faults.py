@@ -6,14 +6,14 @@ import logging
 import shlex
 from collections import Counter
 
-from bridge.pool import Pool
+from bridge.pool.events import Fault, Result, State
+from bridge.pool.pool import Pool
 from bridge.rllib.sampling.episodes import Episode
 from bridge.rllib.sampling.failures import FailurePolicy
 from bridge.rllib.sampling.quota import Quota
-from bridge.slots import Fault, Result, State
 from sim_protocol.errors import InstanceLostError, RemoteSimError
+from sim_protocol.log_throttle import ThrottledLog
 from sim_protocol.spaces import EVERYONE, of_actors
-from sim_protocol.throttle import ThrottledLog
 
 log = logging.getLogger(__name__)
 
@@ -64,7 +64,7 @@ class FaultHandler:
             episode.retry_s = self.policy.episode_failed(
                 server.address, server.most_instances, episode.steps, is_penalised=episode.is_penalised
             )
-            if self.policy.all_are_broken(usable.address for usable in self._pool.fleet.usable()):
+            if self.policy.all_are_broken(usable.address for usable in self._pool.servers.usable()):
                 advice = "" if episode.is_penalised else "\nIf the policy's actions cause that, set `crash_penalty`."
                 raise type(error)(
                     f"on every server, ten or more episodes in a row have failed. In the last, {error}{advice}"
@@ -102,7 +102,7 @@ class FaultHandler:
 
         With a quota, the run goes on as long as another runner does.
         """
-        fleet = self._pool.fleet
+        fleet = self._pool.servers
         before = self.stalled_s
         self.stalled_s += seconds
         is_hopeless = not (self.policy.has_worked or fleet.usable())

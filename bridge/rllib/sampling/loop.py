@@ -13,18 +13,18 @@ import time
 from collections import deque
 from typing import Callable
 
-from bridge.batch import Batch
-from bridge.finite import find_non_finite
-from bridge.pool import Pool
+from bridge.batching.batch import Batch
+from bridge.batching.finite import find_non_finite
+from bridge.pool.events import Event, Fault, Result, State
+from bridge.pool.pool import Pool
 from bridge.rllib.recording.base import CUT, Mode, Recorder
 from bridge.rllib.sampling.episodes import Ending, Episode
 from bridge.rllib.sampling.faults import FaultHandler
 from bridge.rllib.sampling.goals import Goal
 from bridge.rllib.sampling.pacing import BurstLimiter
 from bridge.rllib.sampling.spreading import Spreader
-from bridge.slots import Event, Fault, Result, State
 from sim_protocol.errors import InvalidValueError
-from sim_protocol.throttle import ThrottledLog
+from sim_protocol.log_throttle import ThrottledLog
 
 log = logging.getLogger(__name__)
 

@@ -10,8 +10,7 @@ from typing import Callable, NamedTuple
 import psutil
 from ray.rllib.env.env_runner import EnvRunner
 
-from bridge.pool import Pool
-from bridge.resources import granted_cpus
+from bridge.pool.pool import Pool
 from bridge.rllib.plan import ENVS, Style, is_chosen, plan_of, steps_in_round, style_of
 from bridge.rllib.recording.base import SEED, Chunk, Mode, Recorder
 from bridge.rllib.sampling import goals
@@ -25,6 +24,7 @@ from bridge.rllib.sampling.quota import Quota
 from bridge.rllib.sampling.returns import ENOUGH_EPISODES
 from bridge.rllib.sampling.run_state import DriverState, RunState
 from bridge.rllib.sampling.spreading import Spreader
+from sim_protocol.resources import granted_cpus
 
 log = logging.getLogger("bridge.autoconfigure")
 
@@ -76,7 +76,7 @@ class Sampler:
         self.steps_delivered = 0  # by rounds, since the driver last called
         self._count = None
         if is_chosen(config, ENVS) and not (config.in_evaluation or pool.settings.lockstep):
-            cpus = granted_cpus() / self._runners if pool.fleet.target.is_owned else None
+            cpus = granted_cpus() / self._runners if pool.servers.target.is_owned else None
             self._count = InstanceCount(self.loop.wanted, runner.num_envs, cpus, plan_of(config).get("step_s"))
         self._situation: tuple[object, ...] | None = None
         self._next_round: tuple[goals.Goal, Mode] | None = None

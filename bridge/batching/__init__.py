@@ -1,0 +1,1 @@
+"""Between single results or actions and the batches of a vector env."""

@@ -1,0 +1,1 @@
+"""A client's connections to servers and their workers."""

@@ -1,0 +1,1 @@
+"""The pool of instances under every env and runner."""

@@ -1,0 +1,1 @@
+"""`k8s://namespace/service`: finding and scaling simulator pods."""

@@ -1,0 +1,1 @@
+"""What carries messages: gRPC's settings, framed sockets and shared memory."""

@@ -1,0 +1,1 @@
+"""The server process: it speaks gRPC, grants instances and watches workers."""
