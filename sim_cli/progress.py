@@ -70,7 +70,13 @@ class Monitor:
     """Shows a run's progress, and says when it is over."""
 
     def __init__(
-        self, stop: Stop, iteration: int, steps_taken: Callable[[], int], config: AlgorithmConfig, enough_episodes: int
+        self,
+        stop: Stop,
+        iteration: int,
+        steps_taken: Callable[[], int],
+        config: AlgorithmConfig,
+        enough_episodes: int,
+        seconds_before: float,
     ) -> None:
         self._stop = stop
         self._iteration = iteration
@@ -78,7 +84,8 @@ class Monitor:
         self._runners = config.num_env_runners or 1
         self._has_learner_thread = hasattr(config, "vtrace") and not (config.num_learners or config.num_env_runners)
         self._enough_episodes = enough_episodes
-        self._began = self._said_at = time.monotonic()
+        self._said_at = time.monotonic()
+        self._began = self._said_at - seconds_before
         self._steps_before = 0
         self._time_left = ""
         self._advised = {_STARTING}

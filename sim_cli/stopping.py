@@ -7,6 +7,7 @@ import math
 import os
 import signal
 import threading
+from types import FrameType
 from typing import Iterator, NamedTuple
 
 # An iteration that is nearly over may finish.
@@ -17,6 +18,32 @@ class TimeIsUp(KeyboardInterrupt):
     """Ends an iteration that would outlast `--stop-seconds`, by the way that Ctrl-C takes."""
 
 
+class Termination:
+    """Turns the first SIGTERM into a KeyboardInterrupt, so that an evicted trainer saves as after Ctrl-C.
+
+    Attributes:
+        is_requested: whether a SIGTERM has come.
+    """
+
+    def __init__(self) -> None:
+        self.is_requested = False
+        self._may_interrupt = True
+
+    def listen(self) -> None:
+        """Installs the handler. Call it again after starting Ray, which installs its own."""
+        signal.signal(signal.SIGTERM, self._handle)
+
+    def stop_interrupting(self) -> None:
+        """Lets the last save go on, whatever SIGTERM comes."""
+        self._may_interrupt = False
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        is_first = not self.is_requested
+        self.is_requested = True
+        if is_first and self._may_interrupt:
+            raise KeyboardInterrupt
+
+
 class Stop(NamedTuple):
     """The `--stop-*` options."""
 
@@ -24,6 +51,10 @@ class Stop(NamedTuple):
     steps: int | None
     iterations: int | None
     seconds: float | None
+
+    def conditions(self) -> dict[str, float]:
+        """Those that were given."""
+        return {name: value for name, value in self._asdict().items() if value is not None}
 
     def is_behind(self, steps: int, iteration: int) -> bool:
         """Whether a run has reached its count of steps or of iterations."""
@@ -49,8 +80,15 @@ class Stop(NamedTuple):
             is_over.set()
             os.kill(os.getpid(), signal.SIGTERM)
 
-        timer = threading.Timer(min(self.seconds - elapsed_s + _GRACE_S, threading.TIMEOUT_MAX), ring)
-        earlier = signal.signal(signal.SIGTERM, signal.default_int_handler)
+        def handle(number: int, frame: FrameType | None) -> None:
+            if is_over.is_set() or not callable(earlier):
+                raise KeyboardInterrupt
+            earlier(number, frame)
+
+        left_s = max(self.seconds - elapsed_s, 0)
+        timer = threading.Timer(min(left_s + _GRACE_S, threading.TIMEOUT_MAX), ring)
+        earlier = signal.getsignal(signal.SIGTERM)
+        signal.signal(signal.SIGTERM, handle)
         timer.start()
         try:
             yield

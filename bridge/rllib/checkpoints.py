@@ -49,9 +49,8 @@ def spaces_of(config: AlgorithmConfig) -> Spaces:
     return Spaces.unpack(description.spaces)
 
 
-def resumed_config(folder: Path, env_config: dict[str, object], *, probe: bool) -> AlgorithmConfig:
+def resumed_config(saved: AlgorithmConfig, env_config: dict[str, object], *, probe: bool) -> AlgorithmConfig:
     """A checkpoint's config, with changes to its env config, sized anew."""
-    saved = load_config(folder, for_training=True)
     saved.env_config = changed(saved.env_config, env_config)
     config = autoconfigure(saved, probe=probe)
     trained, found = spaces_of(saved), spaces_of(config)
@@ -79,6 +78,6 @@ def restore(
     """
     folder = find_checkpoint(checkpoint)
     changes = {**env_config, "target": target} if target else env_config
-    algorithm = resumed_config(folder, changes, probe=probe).build_algo()
+    algorithm = resumed_config(load_config(folder, for_training=True), changes, probe=probe).build_algo()
     algorithm.restore_from_path(str(folder))
     return algorithm

@@ -12,7 +12,8 @@ from typing import Callable
 
 from filelock import FileLock, Timeout
 
-from sim_protocol.errors import ConfigError
+from bridge.rllib.runs.run_record import RunRecord
+from sim_protocol.errors import ConfigError, RemoteSimError
 
 # Each of these files names a checkpoint on its first line. `best` has its score on the second.
 LATEST = "latest"
@@ -20,6 +21,7 @@ BEST = "best"
 PROGRESS = "progress.csv"
 CURVE = "learning_curve.png"
 SIMULATOR_LOG = "simulators.log"
+FAULTS = "faults"
 PROGRESS_COLUMNS = ("iteration", "steps", "return", "steps_per_second", "utilisation")
 _LOCK = ".lock"
 _CHECKPOINT_MARK = "class_and_ctor_args.pkl"
@@ -37,26 +39,41 @@ def find_checkpoint(path: str | os.PathLike[str]) -> Path:
     return found
 
 
+class FolderInUseError(RemoteSimError):
+    """Another trainer is writing to a run's folder. Unlike a ConfigError, this may pass."""
+
+
 class RunFolder:
     """Holds a folder for one trainer, until it is closed. It deletes only checkpoints that it wrote itself.
 
+    Args:
+        path: the folder, which is made if need be.
+        is_resumed: whether the trainer goes on with the run that is in the folder.
+        may_resume: whether it does so if the folder has a run's record.
+        wait_s: how long to wait for another trainer to leave.
+
+    Attributes:
+        record: that of the run in the folder, if there is one.
+
     Raises:
-        ConfigError: if the folder is in use, holds something else, or cannot be written to.
+        FolderInUseError: if another trainer has the folder.
+        ConfigError: if the folder holds something else, or cannot be written to.
     """
 
-    def __init__(self, path: Path, *, is_resumed: bool) -> None:
+    def __init__(self, path: Path, *, is_resumed: bool, may_resume: bool = False, wait_s: float = 0) -> None:
         self.path = path
         self._made = [folder for folder in (path, *path.parents) if not folder.exists()]
         self._lock = FileLock(path / _LOCK)
         try:
             path.mkdir(parents=True, exist_ok=True)
-            self._lock.acquire(blocking=False)
+            self._lock.acquire(timeout=wait_s)
         except Timeout:
-            raise ConfigError(f"another trainer is writing to {path}; stop it, or choose another --out") from None
+            raise FolderInUseError(f"another trainer is writing to {path}; stop it, or choose another --out") from None
         except OSError as error:
             raise ConfigError(f"cannot write to {path}: {error.strerror}") from None
         try:
-            self._refuse_others_files(is_resumed)
+            self.record = RunRecord.read(path)
+            self._refuse_others_files(is_resumed or (may_resume and self.record is not None))
         except ConfigError:
             self.close()
             raise
@@ -69,7 +86,8 @@ class RunFolder:
         path = self.path
         if (path / LATEST).is_file() and not is_resumed:
             raise ConfigError(f"{path} holds another run. Go on with it by --resume {path}, or choose another --out")
-        foreign = [] if is_resumed else [name for name in (LATEST, BEST, CURVE) if (path / name).exists()]
+        is_a_run = is_resumed or self.record is not None
+        foreign = [] if is_a_run else [name for name in (LATEST, BEST, CURVE) if (path / name).exists()]
         if (path / PROGRESS).is_file():
             with (path / PROGRESS).open("rb") as file:
                 header = file.readline(1000).decode("utf-8-sig", "replace").strip()

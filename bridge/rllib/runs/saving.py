@@ -37,6 +37,16 @@ class Saver:
         self._score: float | None = None
         self.checkpoint: Path | None = None
 
+    @property
+    def has_saved_iteration(self) -> bool:
+        """Whether no iteration has ended since the last checkpoint, or since the start."""
+        return bool(self._algorithm.iteration == self._saved_iteration)
+
+    @property
+    def is_in_folder(self) -> bool:
+        """Whether the newest checkpoint is in the run's folder, which it is unless that disk was full."""
+        return self.checkpoint is not None and self.checkpoint.parent == self._folder.path
+
     def after_iteration(self, score: float | None) -> bool:
         """Saves if that is due, and returns whether a period has passed.
 
@@ -60,7 +70,7 @@ class Saver:
 
     def finish(self, *, is_inside_iteration: bool) -> None:
         """Saves what has been learned since the last checkpoint, elsewhere if the run's disk is full."""
-        if self._algorithm.iteration == self._saved_iteration and not is_inside_iteration:
+        if self.has_saved_iteration and not is_inside_iteration:
             return
         self.check_weights()
         if is_inside_iteration:
