@@ -5,18 +5,22 @@ from __future__ import annotations
 import atexit
 import logging
 import uuid
-from typing import Any
+from typing import TYPE_CHECKING
 
 from bridge.extras import import_with_extra
 from bridge.settings import Settings
 from sim_protocol.errors import ConfigError
 
+if TYPE_CHECKING:
+    from bridge.targets.k8s.scaler import Scaler
+
 log = logging.getLogger("bridge.autoconfigure")
 
-_scalers: dict[str, Any] = {}
+_scalers: dict[str, Scaler] = {}
 
 
 def is_kubernetes(settings: Settings) -> bool:
+    """Whether the target is a `k8s://` one."""
     return settings.target.lower().startswith("k8s://")
 
 
@@ -34,6 +38,7 @@ def begin(settings: Settings) -> str:
 
 
 def fit_replicas(ticket: str, settings: Settings, replicas: int, ready_pods: int) -> None:
+    """Asks for the pods that training can use, or says how to if `max_replicas` is not set."""
     if settings.max_replicas:
         _scalers[ticket].raise_to(min(replicas, settings.max_replicas))
     elif replicas > ready_pods:
@@ -47,5 +52,6 @@ def fit_replicas(ticket: str, settings: Settings, replicas: int, ready_pods: int
 
 
 def scale_back(ticket: str) -> None:
+    """Ends a run's scaling. A ticket that is unknown, or already used, is ignored."""
     if scaler := _scalers.pop(ticket, None):
         scaler.restore()

@@ -5,12 +5,13 @@ from __future__ import annotations
 import json
 import os
 import re
-from typing import Any, Iterator
+from typing import Iterator
 
 import urllib3
 from kubernetes import client, config
 from kubernetes.watch.watch import iter_resp_lines
 
+from bridge.targets.k8s.objects import Event, Resource
 from sim_protocol.errors import ConfigError, NoServerError
 
 _REQUEST_S = 5
@@ -18,7 +19,7 @@ _NAME = r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?"
 
 
 class NotFoundError(NoServerError):
-    pass
+    """The API server knows no such object."""
 
 
 class Cluster:
@@ -45,14 +46,15 @@ class Cluster:
             "discovery.k8s.io": client.DiscoveryV1Api(self._client),
         }
 
-    def call(self, verb: str, resource: str, **arguments: Any) -> Any:
+    def call(self, verb: str, resource: str, **arguments: object) -> Resource:
+        """Makes one request in the Service's namespace."""
         response = self._request(verb, resource, **arguments, _request_timeout=_REQUEST_S)
         try:
             return json.loads(response.data)
         except (urllib3.exceptions.HTTPError, ValueError) as error:
             raise NoServerError(f"the Kubernetes API server broke off its answer: {error}") from None
 
-    def watch(self, resource: str, seconds: int, **arguments: Any) -> Iterator[Any]:
+    def watch(self, resource: str, seconds: int, **arguments: object) -> Iterator[Event]:
         """Ends after `seconds`, even if the connection has gone silent, or when the watch has expired."""
         response = self._request(
             "watch",
@@ -73,7 +75,7 @@ class Cluster:
         finally:
             response.close()
 
-    def _request(self, verb: str, resource: str, **arguments: Any) -> Any:
+    def _request(self, verb: str, resource: str, **arguments: object) -> urllib3.HTTPResponse:
         group, method = _RESOURCES[resource]
         prefix = {"get": "read", "watch": "list"}.get(verb, verb)
         try:
@@ -81,11 +83,14 @@ class Cluster:
                 namespace=self.namespace, **arguments, _preload_content=False
             )
             status = response.status
+            body = b"" if 200 <= status < 300 else response.data
         except client.ApiException as error:
             status = error.status
+            body = error.body
         except urllib3.exceptions.HTTPError as error:
             raise NoServerError(f"the Kubernetes API server cannot be reached: {error}") from None
-        if status == 403:
+        # Admission rules, such as a webhook or a policy, answer with 403 too.
+        if status == 403 and f"cannot {verb} resource" in _message(body):
             raise ConfigError(
                 f"these credentials lack an RBAC rule in the namespace {self.namespace}: "
                 f'apiGroups: ["{group}"], resources: ["{resource}"], verbs: ["{verb}"]'
@@ -96,11 +101,28 @@ class Cluster:
             kind = "Service" if resource == "services" else method.replace("_", " ")
             raise NotFoundError(f"there is no {kind} {arguments.get('name')} in the namespace {self.namespace}")
         if not 200 <= status < 300:
-            raise NoServerError(f"the Kubernetes API server answered {verb} {resource} with status {status}")
+            raise NoServerError(f"the Kubernetes API server answered {verb} {resource} with {status}: {_message(body)}")
         return response
 
     def selector(self) -> dict[str, str]:
+        """The labels of the Service's pods."""
         return self.call("get", "services", name=self.service)["spec"].get("selector") or {}
+
+    def pods(self, selector: dict[str, str]) -> list[Resource]:
+        """The pods with those labels. An empty selector matches none, as in a Service."""
+        return self.call("list", "pods", label_selector=selector_text(selector))["items"] if selector else []
+
+
+def selector_text(selector: dict[str, str]) -> str:
+    """Labels as `kubectl -l` takes them."""
+    return ",".join(f"{key}={value}" for key, value in selector.items())
+
+
+def _message(body: str | bytes | None) -> str:
+    try:
+        return str(json.loads(body or "")["message"])
+    except (ValueError, KeyError, TypeError):
+        return "no reason was given"
 
 
 _RESOURCES = {

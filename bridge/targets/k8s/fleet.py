@@ -1,0 +1,62 @@
+"""Reads how the Deployment behind a Service and its pods are doing."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from bridge.targets.k8s.api import Cluster
+from bridge.targets.k8s.objects import Resource
+from sim_protocol.errors import ConfigError
+
+
+class Fleet(NamedTuple):
+    """A Deployment's pods at one moment."""
+
+    replicas: int
+    # Pods that have a node, and are not on their way out.
+    placed: int
+    # Why the API server or the scheduler takes no more pods. It is empty if nothing is held up.
+    obstacle: str
+
+
+def find_deployment(cluster: Cluster, selector: dict[str, str]) -> Resource:
+    """The Deployment whose pods a Service's selector matches.
+
+    Raises:
+        ConfigError: unless there is exactly one.
+    """
+    found = [
+        item
+        for item in cluster.call("list", "deployments")["items"]
+        if selector and selector.items() <= (item["spec"]["template"]["metadata"].get("labels") or {}).items()
+    ]
+    if len(found) != 1:
+        names = [item["metadata"]["name"] for item in found]
+        raise ConfigError(f"`max_replicas` needs one Deployment behind the Service {cluster.service}, not {names}")
+    return found[0]
+
+
+def read_fleet(cluster: Cluster) -> Fleet:
+    """Asks the API server."""
+    selector = cluster.selector()
+    deployment = find_deployment(cluster, selector)
+    pods = [
+        pod
+        for pod in cluster.pods(selector)
+        if "deletionTimestamp" not in pod["metadata"] and pod["status"].get("phase") not in ("Failed", "Succeeded")
+    ]
+    waiting = [pod for pod in pods if not pod["spec"].get("nodeName")]
+    obstacles = [refusal(deployment), *(_message(pod, "PodScheduled", "False") for pod in waiting)]
+    return Fleet(deployment["spec"].get("replicas", 0), len(pods) - len(waiting), next(filter(None, obstacles), ""))
+
+
+def refusal(deployment: Resource) -> str:
+    """Why the API server refuses to make the Deployment's pods, as for a quota, or an empty text."""
+    return _message(deployment, "ReplicaFailure", "True")
+
+
+def _message(resource: Resource, kind: str, status: str) -> str:
+    for condition in (resource.get("status") or {}).get("conditions") or ():
+        if (condition["type"], condition["status"]) == (kind, status):
+            return condition.get("message") or condition.get("reason", kind)
+    return ""
