@@ -1,3 +1,3 @@
 FROM remote-sim
-COPY boiler.py .
+COPY --chown=10001:10001 boiler.py .
 CMD ["boiler:Boiler"]

@@ -1,2 +1,2 @@
-# Simulator pods behind k8s://rl/simulator. They wait for the Secret that docs/kubernetes.md creates.
-resources: [base]
+# Simulator pods behind k8s://rl/simulator. They wait for the Secret remote-sim, with the key `token`.
+resources: [namespace.yaml, overlays/runs, base]

@@ -8,12 +8,15 @@ import subprocess
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 
-from tests.support.helpers import eventually, free_port
+from tests.support.helpers import eventually, free_port, require_programs
 
 
 class ControlPlane:
     def __init__(self, folder, cleanup):
-        self.folder, self._cleanup, self.address = folder, cleanup, f"127.0.0.1:{free_port()}"
+        require_programs("etcd", "kube-apiserver", "kube-controller-manager", "kube-scheduler", "kubectl")
+        self.folder = folder
+        self.address = f"127.0.0.1:{free_port()}"
+        self._cleanup = cleanup
         token, etcd, peer = secrets.token_hex(16), *(f"http://127.0.0.1:{free_port()}" for _ in range(2))
         (folder / "tokens").write_text(f"{token},admin,1,system:masters")
         key = folder / "accounts.key"
@@ -31,6 +34,7 @@ class ControlPlane:
             "--endpoint-reconciler-type=none", f"--token-auth-file={folder}/tokens", "--authorization-mode=RBAC",
             "--service-cluster-ip-range=10.96.0.0/24", "--service-account-issuer=https://kubernetes.default.svc",
             f"--service-account-key-file={key}", f"--service-account-signing-key-file={key}",
+            "--kubelet-preferred-address-types=InternalIP",
         )  # fmt: skip
         self.start_api_server()
         alone = (f"--kubeconfig={self.admin}", "--leader-elect=false", "--secure-port=0")
@@ -66,6 +70,9 @@ class ControlPlane:
         if done.returncode:
             raise RuntimeError(done.stderr)
         return done.stdout
+
+    def get(self, *arguments):
+        return json.loads(self.kubectl("get", *arguments, "-o", "json"))
 
     def _await(self, *arguments):
         def works():

@@ -7,11 +7,13 @@ import sys
 import pytest
 
 from bridge import ConfigError, InstanceLostError, NoServerError, RemoteSimEnv, RemoteSimVectorEnv, autoconfigure
+from bridge.settings import Settings
+from bridge.survey import survey_target
 from bridge.testing import sim_server  # noqa: F401
 from tests import ROOT
-from tests.deploy.images import docker, example_image, puppet_image, server_image
+from tests.deploy.images import SERVER, docker, example_image, puppet_image, server_image
 from tests.integration.test_targets import write_certificates
-from tests.support.helpers import eventually, require_programs
+from tests.support.helpers import CLI, eventually, require, require_programs
 
 
 def containers(pid=None):
@@ -44,8 +46,10 @@ def test_a_container_is_private_healthy_and_gets_what_is_named(closing, monkeypa
     [container] = containers()
     seen = docker("exec", container, "sh", "-c", "id -u; echo $LICENCE$UNRELATED; cat /models/plant; remote-sim health")
     assert seen.split() == ["10001", "seat-7", "model"]
+    assert "PRIVATE KEY" not in docker("inspect", container) + in_container("cat /run/remote-sim/* /proc/1/environ")
     [details] = json.loads(docker("inspect", container))
-    assert [binding["HostIp"] for binding in details["NetworkSettings"]["Ports"]["50051/tcp"]] == ["127.0.0.1"]
+    for port in ("50051/tcp", "50053/tcp"):
+        assert [binding["HostIp"] for binding in details["NetworkSettings"]["Ports"][port]] == ["127.0.0.1"]
     assert details["Config"]["Healthcheck"]["Test"] == ["CMD", "remote-sim", "health"]
 
     docker("kill", container)
@@ -101,3 +105,62 @@ def test_the_compose_files_simulators_serve(cleanup, closing, monkeypatch):
     )
     env = closing(RemoteSimVectorEnv({"target": addresses.split(), "num_envs": 12, "connect_timeout_s": 60}))
     assert env.reset()[0].shape == (12, 4)
+
+
+def in_container(script):
+    [container] = containers()
+    return docker("exec", container, "sh", "-ec", script)
+
+
+def test_the_options_limit_the_container(closing):
+    closing(RemoteSimEnv(f"docker://{server_image()}?memory=600m&cpus=0.9&shm-size=1Gi&user=1234:1235"))
+    [details] = json.loads(docker("inspect", *containers()))
+    limits = [details["HostConfig"][key] for key in ("Memory", "NanoCpus", "ShmSize")]
+    assert limits == [600 << 20, 900_000_000, 1 << 30]
+    assert in_container("touch here ~/home; id -u; id -g").split() == ["1234", "1235"]
+
+
+@pytest.mark.parametrize("option", ["memory=512", "memory=lots", "cpus=0", "gpus=-1", "shm_size=0g", "user=a b"])
+def test_a_bad_option_is_named(option):
+    with pytest.raises(ConfigError, match=f"`{option.partition('=')[0]}` must be"):
+        RemoteSimEnv(f"docker://any?{option}")
+
+
+def test_a_gpu_that_is_not_there_is_the_engines_refusal():
+    with pytest.raises(NoServerError, match=r"(?si)engine cannot start.*nvidia"):
+        RemoteSimEnv(f"docker://{server_image()}?gpus=device=no-such-gpu")
+    assert containers() == []
+
+
+def test_shared_memory_and_a_writable_mount_work_without_options(closing, tmp_path):
+    owner = os.getuid() or 4321
+    os.chown(tmp_path, owner, -1)
+    tmp_path.chmod(0o700)
+    closing(RemoteSimEnv(f"docker://{server_image()}", mounts=[f"{tmp_path}:/out"]))
+    in_container("head -c 100M /dev/zero > /dev/shm/frames; touch /out/result here ~/home")
+    assert (tmp_path / "result").stat().st_uid == owner
+
+
+@pytest.mark.parametrize(("options", "capacity"), [("", 2), ("?capacity=3", 3)])
+def test_the_images_capacity_is_kept(options, capacity):
+    docker("build", "-qt", f"{SERVER}-seats", "-", input=f"FROM {server_image()}\nENV REMOTE_SIM_CAPACITY=2")
+    survey = survey_target(Settings(target=f"docker://{SERVER}-seats{options}"), probe=False)
+    assert survey.description.load.capacity == capacity
+
+
+def test_ports_out_of_reach_are_not_blamed_on_the_image():
+    """A network of its own, with the engine's socket, is what a dev container has."""
+    require(subprocess.run(["unshare", "--net", "true"]).returncode == 0, "the right to make a network namespace")
+    # It would wait for ten minutes if it did not notice.
+    done = subprocess.run(
+        ["unshare", "--net", *CLI, "check", f"docker://{server_image()}"], capture_output=True, text=True, timeout=120
+    )
+    assert "the Docker engine's ports are out of reach" in done.stdout + done.stderr
+
+
+def test_a_server_on_another_port_or_certificate_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr("bridge.targets.docker._REACH_S", 0)
+    with pytest.raises(NoServerError, match=r"listens on 0.0.0.0:7000, not on 0.0.0.0:50051"):
+        RemoteSimEnv("docker://" + puppet_image('["sims:Puppet", "--port=7000"]', "moved"))
+    with pytest.raises(NoServerError, match="TLS handshake fails"):
+        RemoteSimEnv(f"docker://{server_image()}", **{**write_certificates(tmp_path), "tls_server_name": "other.test"})

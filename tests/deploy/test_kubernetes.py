@@ -8,10 +8,13 @@ import re
 import subprocess
 import sys
 import time
+import urllib.parse
+import urllib.request
 from collections import Counter
 from pathlib import Path
 
 import pytest
+from ruamel.yaml import YAML
 
 from benchmarks.proxy import Proxy
 from bridge import ConfigError, NoServerError, RemoteSimEnv, autoconfigure
@@ -21,10 +24,10 @@ from bridge.targets.k8s.scaler import Scaler
 from tests import ROOT
 from tests.deploy.control_plane import ControlPlane
 from tests.deploy.images import puppet_image
-from tests.deploy.node import Node
+from tests.deploy.stand_in.node import Node
 from tests.rllib.common import assert_replays, base_config
 from tests.rllib.test_algorithms import keep_samples, kept
-from tests.support.helpers import cli, eventually, require, require_programs
+from tests.support.helpers import cli, eventually, free_port, require, require_programs
 
 TARGET, TOKEN = "k8s://rl/simulator", "only-for-this-test"
 ARGUMENTS = ["sims:Counter", "--init=step_s=0.05"]
@@ -32,14 +35,14 @@ ARGUMENTS = ["sims:Counter", "--init=step_s=0.05"]
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
-    require_programs("etcd", "kube-apiserver", "kube-controller-manager", "kube-scheduler", "kubectl")
     image = puppet_image()
     with contextlib.ExitStack() as cleanup:
         plane = ControlPlane(tmp_path_factory.mktemp("cluster"), cleanup)
         plane.kubectl("apply", "-k", ROOT / "deploy/k8s", "--warnings-as-errors")
         plane.kubectl("create", "secret", "generic", "remote-sim", f"--from-literal=token={TOKEN}")
         change_pods(plane, args=ARGUMENTS)
-        plane.node = cleanup.enter_context(contextlib.closing(Node(plane.admin, {"remote-sim:latest": image})))
+        plane.node = Node(plane, cleanup, {"remote-sim:latest": image})
+        scale(plane, 2)
         plane.trainer_token = plane.kubectl("create", "token", "trainer").strip()
         patch = cleanup.enter_context(pytest.MonkeyPatch.context())
         patch.setenv("KUBECONFIG", plane.kubeconfig("trainer", plane.trainer_token))
@@ -72,6 +75,19 @@ def is_settled(cluster, count):
 
 def scale(cluster, count):
     cluster.kubectl("scale", "deployment/simulator", f"--replicas={count}")
+
+
+def settle_at(cluster, count):
+    """Scales, without the grace period of the pods that go."""
+    scale(cluster, count)
+
+    def is_done():
+        leaving = [pod["metadata"]["name"] for pod in pods(cluster) if "deletionTimestamp" in pod["metadata"]]
+        if leaving:
+            cluster.kubectl("delete", "pods", *leaving, "--force", "--ignore-not-found")
+        return is_settled(cluster, count)
+
+    eventually(is_done, 90)
 
 
 def replicas(cluster):
@@ -141,6 +157,117 @@ def test_max_replicas_scales_up_and_back_even_after_a_killed_trainer(cluster, ra
     assert cluster.kubectl("get", "configmap/simulator-scale", "-o", "jsonpath={.data}") in ("", "{}")
 
 
+@pytest.fixture
+def scaler(cluster, monkeypatch):
+    """A run's scaler with little patience, on a Deployment of one pod."""
+    monkeypatch.setattr("bridge.targets.k8s.room.PATIENCE_S", 1)
+    monkeypatch.setattr("bridge.targets.k8s.scaler._RENEW_S", 0.1)
+    settle_at(cluster, 1)
+    scaler = Scaler(TARGET)
+    yield scaler
+    scaler.restore()
+    assert replicas(cluster) == 1
+
+
+def test_pods_without_room_are_given_up_and_do_not_stall_an_update(cluster, scaler, cleanup, caplog):
+    cluster.node.set_cpus(2)
+    cleanup.callback(cluster.node.set_cpus, 100)
+    scaler.raise_to(6)
+    eventually(lambda: re.search("4 of 6 servers cannot be used.*Insufficient cpu", caplog.text), 90)
+    eventually(lambda: is_settled(cluster, 2), 90)
+    other_run = Scaler(TARGET)
+    other_run.raise_to(6)
+    other_run.restore()
+    assert replicas(cluster) == 2
+    cluster.kubectl("rollout", "restart", "deployment/simulator")
+    cluster.kubectl("rollout", "status", "deployment/simulator", "--timeout=120s")
+
+
+def test_a_quota_is_named_and_a_lowered_count_is_put_back(cluster, scaler, cleanup, caplog):
+    cluster.kubectl("create", "quota", "small", "--hard=count/pods=2")
+    cleanup.callback(cluster.kubectl, "delete", "quota/small")
+    eventually(lambda: cluster.get("quota/small")["status"])
+    scaler.raise_to(4)
+    eventually(lambda: re.search("2 of 4 servers cannot be used.*exceeded quota: small", caplog.text), 90)
+    assert replicas(cluster) == 2
+    scale(cluster, 1)
+    eventually(lambda: replicas(cluster) == 2)
+    assert "from 1 to 2 pods" in caplog.text
+
+
+def test_a_quota_is_named_without_max_replicas_too(cluster, cleanup, closing, caplog):
+    settle_at(cluster, 0)
+    cluster.kubectl("create", "quota", "none", "--hard=count/pods=0")
+    cleanup.callback(cluster.kubectl, "delete", "quota/none")
+    eventually(lambda: cluster.get("quota/none")["status"])
+    scale(cluster, 2)
+    target = closing(k8s.K8sTarget("rl/simulator", Settings(target=TARGET)))
+    eventually(lambda: re.search("2 of 2 servers cannot be used.*exceeded quota: none", target.explain()))
+    assert target.explain() in caplog.text
+
+
+def test_an_api_server_that_begins_to_refuse_is_logged(cluster, scaler, closing, caplog, monkeypatch):
+    monkeypatch.setattr(k8s, "WATCH_S", 1)
+    target = closing(k8s.K8sTarget("rl/simulator", Settings(target=TARGET)))
+    eventually(target.addresses, 90)
+    cluster.kubectl("delete", "rolebinding/trainer")
+    try:
+        eventually(lambda: re.search("new pods of simulator cannot be found.*lack an RBAC rule", caplog.text))
+        eventually(lambda: re.search("simulator cannot be kept at .*lack an RBAC rule", caplog.text))
+        assert target.addresses() and "lack an RBAC rule" in target.explain()
+    finally:
+        cluster.kubectl("create", "rolebinding", "trainer", "--role=trainer", "--serviceaccount=rl:trainer")
+    eventually(lambda: "RBAC" not in target.explain())
+
+
+def test_prometheus_finds_the_pods_and_answers_the_boards_queries(cluster, cleanup, closing, tmp_path):
+    require_programs("prometheus")
+    settle_at(cluster, 1)
+    folder = ROOT / "deploy/k8s/overlays/monitoring"
+    settings = YAML(typ="safe").load(folder / "prometheus.yaml")
+    [job] = settings["scrape_configs"]
+    job["scrape_interval"] = "1s"
+    job["kubernetes_sd_configs"][0]["kubeconfig_file"] = cluster.admin  # This Prometheus is not in a pod.
+    (tmp_path / "prometheus.yml").write_text(json.dumps(settings))
+    address = f"127.0.0.1:{free_port()}"
+    prometheus = subprocess.Popen(["prometheus", f"--web.listen-address={address}"], cwd=tmp_path)
+    cleanup.callback(prometheus.wait)
+    cleanup.callback(prometheus.kill)
+    env = closing(RemoteSimEnv(TARGET, init={"length": 10**6}))
+    env.reset()
+
+    def values(query):
+        env.step(0)
+        text = urllib.parse.urlencode({"query": query.replace("$__rate_interval", "1m")})
+        with contextlib.suppress(OSError), urllib.request.urlopen(f"http://{address}/api/v1/query?{text}") as answer:
+            return [float(series["value"][1]) for series in json.load(answer)["data"]["result"]]
+
+    queries = {
+        query["legendFormat"]: query["expr"]
+        for panel in json.loads((folder / "dashboard.json").read_text())["panels"]
+        for query in panel["targets"]
+    }
+    expected = {
+        "pods": lambda found: found == [1],
+        "capacity": lambda found: found == [2],
+        "running": lambda found: found == [1],
+        "steps": lambda found: 0 < found[0] <= 20,
+        "busy": lambda found: 0 < found[0] <= 1,
+        "p{{percentile}}": lambda found: len(found) == 3 and min(found) >= 0.05,
+        "{{cause}}": lambda found: set(found) == {0},
+    }
+    assert queries.keys() == expected.keys()
+    for name, query in queries.items():
+        assert eventually(lambda name=name, query=query: (found := values(query)) and expected[name](found), 60)
+
+
+def test_the_stand_in_stops_a_pod_that_fails_its_liveness_probe(cluster):
+    settle_at(cluster, 1)
+    pod = cluster.node.pod_named(pods(cluster)[0]["metadata"]["name"])
+    pod.spec["livenessProbe"].update(grpc={"port": 50052, "service": "unknown"}, failureThreshold=1)
+    assert eventually(lambda: "CrashLoopBackOff" in json.dumps(pods(cluster)), 90)
+
+
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
@@ -152,8 +279,7 @@ def test_max_replicas_scales_up_and_back_even_after_a_killed_trainer(cluster, ra
     ],
 )
 def test_the_error_says_why_no_pod_is_usable(change, reason, cluster, cleanup):
-    scale(cluster, 0)
-    eventually(lambda: not pods(cluster), 60)
+    settle_at(cluster, 0)
     if change:
         change_pods(cluster, **change)
         cleanup.callback(cluster.kubectl, "rollout", "undo", "deployment/simulator")
@@ -194,9 +320,7 @@ def put_slice(cluster, service, name, *endpoints, family="IPv4"):
 
 
 def test_unreachable_pods_are_explained(cluster):
-    cluster.node.network.reload()
-    this_machine = cluster.node.network.attrs["IPAM"]["Config"][0]["Gateway"]
-    put_slice(cluster, "far", "far", ("a", this_machine, {}))
+    put_slice(cluster, "far", "far", ("a", cluster.node.gateway, {}))
     with pytest.raises(NoServerError, match="unreachable from outside the cluster"):
         RemoteSimEnv("k8s://rl/far", connect_timeout_s=1)
 
@@ -224,10 +348,22 @@ def test_the_overlays_pass_the_restricted_level(cluster):
     applied = cluster.kubectl(
         "apply", "-k", ROOT / "deploy/k8s/overlays/rayjob", "--dry-run=server", "--validate=strict", "-o", "json"
     )
-    [spec] = [item["spec"]["rayClusterSpec"] for item in json.loads(applied)["items"] if item["kind"] == "RayJob"]
-    for group in (spec["headGroupSpec"], *spec["workerGroupSpecs"]):
-        pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "ray"}, "spec": group["template"]["spec"]}
+    objects = {item["kind"]: item for item in json.loads(applied)["items"]}
+    job = objects["RayJob"]["spec"]
+    ray = job["rayClusterSpec"]
+    head = ray["headGroupSpec"]["template"]
+    submitter = job["submitterPodTemplate"]
+    for template in (submitter, head, *(group["template"] for group in ray["workerGroupSpecs"])):
+        pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "ray"}, "spec": template["spec"]}
         assert "created" in cluster.kubectl("create", "--dry-run=server", "-f", "-", given=pod)
+        guarded = objects["NetworkPolicy"]["spec"]["podSelector"]["matchLabels"]
+        assert guarded.items() <= template["metadata"]["labels"].items()
+    assert submitter["spec"]["containers"][0]["env"] == [{"name": "RUN", "value": "trainer-ray"}]
+    assert head["spec"]["volumes"][1]["configMap"]["name"] == objects["ConfigMap"]["metadata"]["name"]
+    # From Ray 2.53 on, KubeRay probes over HTTP.
+    assert tuple(map(int, ray["rayVersion"].split("."))) >= (2, 53)
+    assert (ray["authOptions"]["mode"], job["submissionMode"]) == ("token", "K8sJobMode")
+    assert job["backoffLimit"] and "--auto-resume" in job["entrypoint"]
 
 
 def test_the_watch_survives_expiry_silence_and_an_absent_api_server(cluster, cleanup, closing, monkeypatch):

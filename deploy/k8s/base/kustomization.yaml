@@ -1,10 +1,10 @@
-namespace: rl
+namespace: "rl"
 resources:
-  - namespace.yaml
   - simulator.yaml
+  - priority.yaml
   - network-policy.yaml
   - rbac.yaml
 images:
   - name: simulator
-    newName: remote-sim  # Your simulator's image.
-    newTag: latest
+    newName: "remote-sim"  # Your simulator's image.
+    newTag: "latest"

@@ -1,17 +1,17 @@
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
-  name: simulator
+  name: "simulator"
 spec:
   podSelector:
-    matchLabels: {app.kubernetes.io/name: simulator}
+    matchLabels: {app.kubernetes.io/name: "simulator"}
   # Outgoing traffic stays open, for licence servers.
   policyTypes: [Ingress]
   ingress:
     - from:
         - podSelector:
-            matchLabels: {remote-sim/role: trainer}
-      ports: [{port: grpc}]
+            matchLabels: {remote-sim/role: "trainer"}
+      ports: [{port: grpc}, {port: data}]
     - from:
         - namespaceSelector:
             matchLabels: {kubernetes.io/metadata.name: monitoring}

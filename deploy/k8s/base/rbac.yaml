@@ -10,12 +10,12 @@ metadata:
 rules:
   # To find the pods.
   - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
-  # To say why none is ready.
+  # To say why some are missing.
   - {apiGroups: [""], resources: [services], verbs: [get]}
   - {apiGroups: [""], resources: [pods], verbs: [list]}
-  # Only for `max_replicas`.
   - {apiGroups: [apps], resources: [deployments], verbs: [list]}
-  - {apiGroups: [apps], resources: [deployments/scale], resourceNames: [simulator], verbs: [get, patch]}
+  # Only for `max_replicas`.
+  - {apiGroups: [apps], resources: [deployments/scale], resourceNames: ["simulator"], verbs: [get, patch]}
   - {apiGroups: [""], resources: [configmaps], resourceNames: [simulator-scale], verbs: [get, patch]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

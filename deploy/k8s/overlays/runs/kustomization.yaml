@@ -1,3 +1,3 @@
-# The simulators, and a volume for checkpoints. Both trainer overlays build on this.
-namespace: rl
-resources: [../../base, volume.yaml]
+# The volume that holds every run. Deleting it deletes their checkpoints.
+namespace: "rl"
+resources: [volume.yaml]

@@ -1,0 +1,39 @@
+# The pod that the script `results` starts, and deletes when it is done.
+apiVersion: v1
+kind: Pod
+metadata:
+  generateName: simulator-results-
+  namespace: "rl"
+  labels: {remote-sim/volume: runs}
+spec:
+  restartPolicy: Never
+  automountServiceAccountToken: false
+  enableServiceLinks: false
+  terminationGracePeriodSeconds: 1
+  # A ReadWriteOnce volume serves one node, so all pods that use it share a node.
+  affinity:
+    podAffinity:
+      requiredDuringSchedulingIgnoredDuringExecution:
+        - {topologyKey: kubernetes.io/hostname, labelSelector: {matchLabels: {remote-sim/volume: runs}}}
+  securityContext:
+    runAsNonRoot: true
+    runAsUser: 10001
+    seccompProfile: {type: RuntimeDefault}
+  containers:
+    - name: results
+      image: "remote-sim-trainer:latest"
+      imagePullPolicy: IfNotPresent
+      # If the script is killed, the pod still lets go of the volume after a day.
+      command: [sleep, "86400"]
+      ports:
+        - {name: tensorboard, containerPort: 6006}
+      resources:
+        requests: {cpu: 10m, memory: 128Mi}
+        limits: {memory: 2Gi}
+      securityContext:
+        allowPrivilegeEscalation: false
+        capabilities: {drop: [ALL]}
+      volumeMounts:
+        - {name: runs, mountPath: /runs, readOnly: true}
+  volumes:
+    - {name: runs, persistentVolumeClaim: {claimName: runs}}
