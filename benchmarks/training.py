@@ -17,7 +17,7 @@ from benchmarks.harness import ROOT, remote_sim, run_cases
 from bridge import RemoteSimEnv, autoconfigure
 from bridge.rllib.runs.ray_session import ray_running
 from bridge.rllib.runs.settings_file import apply_settings
-from sim_cli.options import parse_yaml
+from sim_cli.yaml_values import parse_yaml
 
 logging.getLogger("bridge.autoconfigure").setLevel(logging.WARNING)
 CARTPOLE = parse_yaml((ROOT / "examples/cartpole.yaml").read_text())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
-from typing import Any
+from types import ModuleType
 
 from sim_protocol.errors import RemoteSimError
 
@@ -20,7 +20,8 @@ def require_extra(extra: str, *packages: str) -> None:
             import_with_extra(package, extra)
 
 
-def import_with_extra(module: str, extra: str) -> Any:
+def import_with_extra(module: str, extra: str) -> ModuleType:
+    """Imports a module, or raises a MissingExtraError that says what to install."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:

@@ -6,14 +6,20 @@ import dataclasses
 import difflib
 import math
 import os
+import re
 from collections.abc import Iterable, Mapping
-from typing import Any, Callable
+from typing import Callable, SupportsFloat, TypeVar
 
 from sim_protocol.errors import ConfigError
 from sim_protocol.limits import MAX_INSTANCES
 
+T = TypeVar("T")
 
-def unknown_key(key: Any, known: Iterable[str], where: str, hint: str = "") -> ConfigError:
+_FLAGS = {**dict.fromkeys(("true", "yes", "on", "1"), True), **dict.fromkeys(("false", "no", "off", "0"), False)}
+
+
+def unknown_key(key: object, known: Iterable[str], where: str, hint: str = "") -> ConfigError:
+    """The error for a key that is not among the known ones, with the nearest of those."""
     names = sorted(known)
     if nearest := difflib.get_close_matches(str(key), names, n=1, cutoff=0.65):
         advice = f"; did you mean {nearest[0]!r}?"
@@ -22,7 +28,7 @@ def unknown_key(key: Any, known: Iterable[str], where: str, hint: str = "") -> C
     return ConfigError(f"unknown key {key!r} in {where}{advice} {hint}".rstrip())
 
 
-def changed(saved: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+def changed(saved: Mapping, changes: Mapping) -> dict:
     """A saved env config with changes. Constructor arguments change one by one, unless `init` is None."""
     config = {**saved, **changes}
     if isinstance(changes.get("init"), Mapping):
@@ -30,121 +36,131 @@ def changed(saved: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, A
     return config
 
 
-def number(value: Any) -> float:
-    # Text is taken too, because YAML reads 1e3 as text, and a URL holds nothing else.
-    if isinstance(value, bool) or not math.isfinite(float(value)):
+def number(value: object) -> float:
+    """A finite number, or a ValueError. Text is taken too, since a URL holds nothing else."""
+    if isinstance(value, bool) or not isinstance(value, (str, SupportsFloat)) or not math.isfinite(float(value)):
         raise ValueError
     return float(value)
 
 
-def _seconds(value: Any) -> float:
+def _seconds(value: object) -> float:
     if number(value) <= 0:
         raise ValueError
-    return float(value)
+    return number(value)
 
 
-def count(value: Any) -> int:
+def count(value: object) -> int:
+    """A whole number of at least 1, or a ValueError."""
     if number(value) < 1 or not number(value).is_integer():
         raise ValueError
     return int(number(value))
 
 
-def flag(value: Any) -> bool:
-    return {"true": True, "1": True, "false": False, "0": False}[str(value).strip().lower()]
+def flag(value: object) -> bool:
+    """True or false as people write it, or a KeyError."""
+    return _FLAGS[str(value).strip().lower()]
 
 
-def _mapping(value: Any) -> dict[Any, Any]:
+def _mapping(value: object) -> dict:
     if not isinstance(value, Mapping):
         raise ValueError
     return dict(value)
 
 
-def _text(value: Any) -> str:
+def _text(value: object) -> str:
+    if not isinstance(value, (str, os.PathLike)):
+        raise ValueError
     return str.strip(os.fspath(value))
 
 
-def _texts(value: Any) -> tuple[str, ...]:
+def _texts(value: object) -> tuple[str, ...]:
     items = value.split(",") if isinstance(value, str) else value
-    if isinstance(items, Mapping):
+    if isinstance(items, Mapping) or not isinstance(items, Iterable):
         raise ValueError
     return tuple(filter(None, map(_text, items)))
 
 
-def _target(value: Any) -> str:
+def _target(value: object) -> str:
     return value.strip() if isinstance(value, str) else ",".join(_texts(value))
 
 
-def _setting(default: Any, convert: Callable[[Any], Any], expected: str) -> Any:
+def _setting(default: T, convert: Callable[[object], object], expected: str) -> T:
     return dataclasses.field(default=default, metadata={"convert": convert, "expected": expected})
 
 
-def _duration(default: float | None = None) -> Any:
+def _duration(default: T) -> T:
     return _setting(default, _seconds, "a number of seconds above 0")
 
 
-def _amount(default: int | None = None) -> Any:
+def _amount(default: T) -> T:
     return _setting(default, count, "a whole number of at least 1")
 
 
-def _path(default: str | None = None) -> Any:
+def _path(default: T) -> T:
     return _setting(default, _text, "a path")
 
 
-def _choice(*choices: str) -> Any:
-    def convert(value: Any) -> str:
+def _choice(*choices: str) -> str:
+    def convert(value: object) -> str:
         spellings = {choice.replace("_", ""): choice for choice in choices}
-        return spellings[getattr(value, "value", value).strip().lower().replace("_", "")]
+        return spellings[str(getattr(value, "value", value)).strip().lower().replace("_", "")]
 
     return _setting(choices[0], convert, " or ".join(map(repr, choices)))
 
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
+    """An env config, with every default filled in."""
+
     target: str = _setting("", _target, "a target such as 'host:50051', or a list of addresses")
-    init: dict[str, Any] | None = _setting(None, _mapping, "a dict")
-    reset_options: dict[str, Any] | None = _setting(None, _mapping, "a dict")
+    init: dict | None = _setting(None, _mapping, "a dict")
+    reset_options: dict | None = _setting(None, _mapping, "a dict")
     render_mode: str | None = _setting(None, _text, "a name such as 'rgb_array'")
     num_envs: int = _amount(1)
-    max_instances: int | None = _amount()
+    max_instances: int | None = _amount(None)
     on_lost: str = _choice("raise", "truncate")
     autoreset_mode: str = _choice("next_step", "same_step", "disabled")
+    copy: bool = _setting(True, flag, "true or false")
 
-    step_timeout_s: float | None = _duration()
-    reset_timeout_s: float | None = _duration()
-    start_timeout_s: float | None = _duration()
+    step_timeout_s: float | None = _duration(None)
+    reset_timeout_s: float | None = _duration(None)
+    start_timeout_s: float | None = _duration(None)
     hang_timeout_s: float = _duration(300.0)
     max_call_s: float = _duration(3600.0)
     heartbeat_timeout_s: float = _duration(8.0)
-    connect_timeout_s: float | None = _duration()
+    connect_timeout_s: float | None = _duration(None)
     server_wait_s: float = _duration(600.0)
 
     lockstep: bool = _setting(False, flag, "true or false")
     crash_penalty: float | None = _setting(None, number, "a number")
-    max_episode_steps: int | None = _amount()
+    max_episode_steps: int | None = _amount(None)
     spread_starts: bool = _setting(True, flag, "true or false")
     action_masks: bool = _setting(True, flag, "true or false")
-    simulator_log: str | None = _path()
+    simulator_log: str | None = _path(None)
     fault_dir: str = _path("~/ray_results/remote-sim-faults")
 
     grpc_only: bool = _setting(False, flag, "true or false")
-    token_file: str | None = _path()
-    tls_ca: str | None = _path()
-    tls_cert: str | None = _path()
-    tls_key: str | None = _path()
+    token_file: str | None = _path(None)
+    tls_ca: str | None = _path(None)
+    tls_cert: str | None = _path(None)
+    tls_key: str | None = _path(None)
     tls_server_name: str | None = _setting(None, _text, "a host name")
 
     environment: tuple[str, ...] = _setting((), _texts, "a list of variable names, without their values")
     mounts: tuple[str, ...] = _setting((), _texts, "a list such as ['/models:/models:ro']")
-    max_replicas: int | None = _amount()
+    max_replicas: int | None = _amount(None)
 
     @classmethod
-    def parse(cls, config: Any, **overrides: Any) -> Settings:
+    def parse(cls, config: object, **overrides: object) -> Settings:
+        """Checks an env config, or just a target. Raises a ConfigError that names the key which is wrong."""
         if isinstance(config, str):
             config = {"target": config}
-        if not isinstance(config or {}, Mapping):
+        config = config or {}
+        if not isinstance(config, Mapping):
             raise ConfigError(f"the env config must be a dict, not {type(config).__name__}")
-        fields, values = {field.name: field.metadata for field in dataclasses.fields(cls)}, {}
-        for key, value in {**(config or {}), **overrides}.items():
+        fields = {field.name: field.metadata for field in dataclasses.fields(cls)}
+        values = {}
+        for key, value in {**config, **overrides}.items():
             if key not in fields:
                 raise unknown_key(key, fields, "the env config", "The simulator's own arguments go in `init`.")
             try:
@@ -154,6 +170,11 @@ class Settings:
                 got = type(value).__name__ if key == "environment" else repr(value)
                 raise ConfigError(f"`{key}` must be {fields[key]['expected']}, not {got}") from None
         return cls(**values)
+
+    @property
+    def target_name(self) -> str:
+        """The target for messages, without the code that `hosted_target` puts in it."""
+        return re.sub(r"[?&]code=[^&]*", "", self.target)
 
     def __post_init__(self) -> None:
         if not self.target:

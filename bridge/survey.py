@@ -10,13 +10,15 @@ import math
 import time
 from dataclasses import dataclass, field
 
+from bridge.connections.describing import describe
 from bridge.connections.server_set import ServerSet
 from bridge.masks import find_mask, has_choices
 from bridge.pool.blocking import method_call
 from bridge.pool.events import Answer, Fault, Result
 from bridge.pool.pool import Pool
 from bridge.settings import Settings
-from bridge.tools.conformance import random_action
+from bridge.tools import independence
+from bridge.tools.random_actions import random_action
 from sim_protocol.errors import CapacityError, ConfigError, RemoteSimError
 from sim_protocol.spaces import Spaces
 from sim_protocol.v1 import simulator_pb2 as pb
@@ -25,6 +27,7 @@ from sim_protocol.values.rows import Rows
 _SECONDS = 1.0
 _STEPS = 50
 _ATTEMPTS = 3
+_REPEATED_STEPS = 20
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,7 @@ class Survey:
     is_owned: bool
     can_grow: bool
     times: StepTimes | None = None
+    has_written: bool = False  # to a file or pipe
     first_result: Result | None = field(default=None, repr=False)
 
 
@@ -51,17 +55,24 @@ def survey_target(settings: Settings, *, probe: bool) -> Survey:
     """Describes the target. With `probe`, it also times random steps of one instance for about a second.
 
     The probe waits for a start, a reset and one step, however long they take.
+
+    Raises:
+        ConfigError: if the probe sees instances disturb each other.
     """
     # The claim asks for nothing; it makes servers say who else has one.
     with contextlib.closing(ServerSet(settings, pb.Claim(client="survey"))) as fleet:
-        description = fleet.describe()
-        heartbeats = [link.heartbeat for link in fleet.connect() if link.heartbeat]
+        description = describe(fleet)
+        heartbeats = [server.heartbeat for server in fleet.connect() if server.heartbeat]
         survey = Survey(description, heartbeats, fleet.target.is_owned, fleet.target.can_grow)
         loads = [description.load, *(heartbeat.load for heartbeat in heartbeats)]
         if probe and any(load.used < load.capacity for load in loads) and _can_sample(description):
-            with contextlib.closing(Pool(settings, 1, description, wants_masks=True)) as pool:
-                _probe(pool, survey)
+            with contextlib.closing(Pool(settings, 2, description, wants_masks=True)) as pool:
+                recording = _probe(pool, survey)
                 _refuse_unsent_masks(pool, survey)
+                has_room = settings.max_instances != 1 and any(load.used + 1 < load.capacity for load in loads)
+                # It takes a second start, so it is tried only where there is something to share.
+                if has_room and (survey.has_written or pool.is_packed):
+                    _refuse_clash(pool, recording)
     return survey
 
 
@@ -80,6 +91,21 @@ def _refuse_unsent_masks(pool: Pool, survey: Survey) -> None:
             )
 
 
+def _refuse_clash(pool: Pool, recording: independence.Recording) -> None:
+    """A simulator that is merely unseeded differs with or without a neighbour, so each is tried twice."""
+    try:
+        for with_neighbour in (True, False, True, False):
+            step = independence.first_difference(pool, recording, with_neighbour=with_neighbour)
+            if (step is not None) != with_neighbour:
+                return
+    except RemoteSimError:  # The second instance cannot start, which training has its own rules for.
+        return
+    raise ConfigError(
+        f"instances of {pool.description.name} disturb each other: an episode repeats when it runs alone, but not "
+        f"beside a second instance. {independence.ADVICE}"
+    )
+
+
 def _can_sample(description: pb.Description) -> bool:
     try:
         Spaces.unpack(description.spaces).action.sample()
@@ -88,20 +114,26 @@ def _can_sample(description: pb.Description) -> bool:
     return True
 
 
-def _probe(pool: Pool, survey: Survey) -> None:
-    """Faults in steps are left to training, which has the rules for them. A simulator that never starts is raised."""
+def _probe(pool: Pool, survey: Survey) -> independence.Recording:
+    """Fills in the survey, and returns the start of the longest episode.
+
+    Faults in steps are left to training, which has the rules for them. A simulator that never starts is raised.
+    """
     pool.spaces.action.seed(0)
     obeys_masks = pool.settings.action_masks and has_choices(pool.spaces.action)
     steps = faults = 0
     busy_s = cpu_s = spent_s = 0.0
     latency_s = math.inf
     latest: Result | None = None
+    recording = longest = independence.Recording(0, [], [])
     while steps < _STEPS and spent_s < _SECONDS and faults < _ATTEMPTS:
         began = time.monotonic()
         if latest is None or pool.spaces.ends_episode(latest.value()):
-            pool.reset(0, steps + faults, pool.settings.reset_options)
+            recording = independence.Recording(steps + faults, [], [])
+            pool.reset(0, recording.seed, pool.settings.reset_options)
         else:
-            pool.step([0], Rows.of(random_action(pool.spaces, latest.value(), obeys_masks=obeys_masks)))
+            recording.actions.append(random_action(pool.spaces, latest.value(), obeys_masks=obeys_masks))
+            pool.step([0], Rows.of_action(recording.actions[-1]))
         [event] = pool.wait(1)
         usage = pool.take_usage()
         if isinstance(event, Fault):
@@ -115,6 +147,10 @@ def _probe(pool: Pool, survey: Survey) -> None:
             continue
         assert isinstance(event, Result)
         latest = event
+        survey.has_written |= usage.has_written
+        if len(recording.results) <= _REPEATED_STEPS:
+            recording.results.append(event.value())
+            longest = max(longest, recording, key=lambda each: len(each.results))
         if survey.first_result is None:  # Its time includes the start.
             survey.first_result = event._replace(row=bytes(event.row))
             continue
@@ -128,3 +164,4 @@ def _probe(pool: Pool, survey: Survey) -> None:
             cpu_s += usage.cpu_s
     if steps:
         survey.times = StepTimes(busy_s / steps + latency_s, cpu_s / steps)
+    return longest

@@ -10,27 +10,28 @@ from __future__ import annotations
 
 import contextlib
 from pathlib import Path
-from typing import Any, Callable, Iterator
+from typing import Callable, Iterator
 
 import pytest
 
+from bridge.connections.describing import describe
 from bridge.connections.server_set import ServerSet
 from bridge.settings import Settings
 
 
 @pytest.fixture
-def sim_server(tmp_path: Path) -> Iterator[Callable[..., dict[str, Any]]]:
+def sim_server(tmp_path: Path) -> Iterator[Callable[..., dict[str, object]]]:
     """Starts a server and returns an env config for it, which other processes can use too."""
     with contextlib.ExitStack() as cleanup:
 
-        def start(target: str, **config: Any) -> dict[str, Any]:
+        def start(target: str, **config: object) -> dict[str, object]:
             settings = Settings.parse(config, target=target if "://" in target else f"local://{target}")
             fleet = cleanup.enter_context(contextlib.closing(ServerSet(settings)))
-            fleet.describe()
+            describe(fleet)
             token_file = tmp_path / f"token-{id(fleet)}"
             token_file.touch(0o600)
             token_file.write_text(fleet.target.token or "")
             secret = {"token_file": str(token_file)} if fleet.target.token else {}
-            return {**config, "target": ",".join(fleet.links), **secret}
+            return {**config, "target": ",".join(fleet.connections), **secret}
 
         yield start

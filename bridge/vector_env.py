@@ -4,20 +4,24 @@ from __future__ import annotations
 
 import math
 import time
-from typing import Any, Iterable, Sequence
+from typing import Iterable, Sequence, Tuple
 
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from bridge.batching.batch import Batch, action_rows
+from bridge.batching.actions import action_rows
+from bridge.batching.batch import Batch
 from bridge.batching.infos import vector_info
 from bridge.pool.blocking import BlockingPool, method_call
-from bridge.pool.events import Fault, Result
+from bridge.pool.events import Answer, Cause, Fault, Result
 from bridge.settings import Settings
 from sim_protocol.errors import ConfigError, InvalidValueError
 from sim_protocol.v1 import simulator_pb2 as pb
 from sim_protocol.values.rows import pack_value
+
+# The ids of some envs, and their observations, rewards, two flags and infos.
+Received = Tuple[np.ndarray, object, np.ndarray, np.ndarray, np.ndarray, dict]
 
 
 class RemoteSimVectorEnv(VectorEnv):
@@ -27,30 +31,36 @@ class RemoteSimVectorEnv(VectorEnv):
     The others keep their state, and `recv` returns their results.
     """
 
-    def __init__(self, config: Any = None, **overrides: Any) -> None:
+    def __init__(self, config: object = None, **overrides: object) -> None:
+        """Takes the same arguments as `RemoteSimEnv`, and raises the same errors."""
         self.closed = True
         settings = Settings.parse(config, **overrides)
         self._blocking = BlockingPool(settings, settings.num_envs)
-        self.closed, self.num_envs = False, settings.num_envs
+        self.closed = False
+        self.num_envs = settings.num_envs
         self.autoreset_mode = AutoresetMode[settings.autoreset_mode.upper()]
         self.metadata = {**self._blocking.metadata, "autoreset_mode": self.autoreset_mode}
         self.render_mode = self._blocking.render_mode
         spaces = self._blocking.pool.spaces
-        self.single_observation_space, self.single_action_space = spaces.observation, spaces.action
+        self.single_observation_space = spaces.observation
+        self.single_action_space = spaces.action
         self.observation_space = batch_space(spaces.observation, self.num_envs)
         self.action_space = batch_space(spaces.action, self.num_envs)
         self._everyone = list(range(self.num_envs))
         self._forget()
 
     def _forget(self) -> None:
-        self._latest: list[Any] = [None] * self.num_envs
+        self._latest: dict[int, Result] = {}  # of the envs that are in an episode
         self._awaited: set[int] = set()
         self._ready: set[int] = set()
         self._needs_reset: set[int] = set()
         self._faults: list[Fault] = []
         self._final: dict[int, Result] = {}  # for same-step autoreset
 
-    def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+    def reset(
+        self, *, seed: int | Sequence[int | None] | None = None, options: dict | None = None
+    ) -> tuple[object, dict]:
+        """Resets every env, or those in `options["reset_mask"]`. One seed gives env i the seed + i."""
         if self._blocking.recover():
             self._forget()
         if seed is None or isinstance(seed, (int, np.integer)):
@@ -64,7 +74,7 @@ class RemoteSimVectorEnv(VectorEnv):
             if mask.shape != (self.num_envs,) or mask.dtype != np.bool_:
                 raise InvalidValueError(f"reset_mask: expected {self.num_envs} bools, got {mask.dtype} {mask.shape}")
             chosen = set(np.flatnonzero(mask).tolist())
-            if any(self._latest[i] is None for i in np.flatnonzero(~mask)):
+            if any(i not in self._latest for i in np.flatnonzero(~mask)):
                 raise ConfigError("reset every env before resetting some with `reset_mask`")
         with self._blocking as pool:
             self._collect(self.num_envs, math.inf)
@@ -73,7 +83,7 @@ class RemoteSimVectorEnv(VectorEnv):
             for index in sorted(chosen):
                 pool.reset(index, seed[index], self._blocking.options(options))
                 self._awaited.add(index)
-                self._latest[index] = None
+                self._latest.pop(index, None)
                 self._final.pop(index, None)
             self._collect(self.num_envs, math.inf)
             self._raise_faults()
@@ -82,16 +92,17 @@ class RemoteSimVectorEnv(VectorEnv):
             self._ready.clear()
             self._needs_reset.difference_update(chosen)
         # Envs that were left alone show their latest observation, and no info.
-        batch = Batch([result if result.slot in chosen else _without_info(result) for result in self._latest])
+        batch = Batch([self._latest[i] if i in chosen else _without_info(self._latest[i]) for i in self._everyone])
         return batch.observations(self.single_observation_space), vector_info(batch)
 
-    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+    def step(self, actions: object) -> tuple[object, np.ndarray, np.ndarray, np.ndarray, dict]:
+        """Steps every env, and waits for all. The error of a failed step has `env_ids`."""
         if self._ready:  # Left over from a step that raised, or from `send`.
             self._hand_over()
         self.send(actions)
         return self.recv(self.num_envs)[1:]
 
-    def send(self, actions: Any, env_ids: Iterable[int] | None = None) -> None:
+    def send(self, actions: object, env_ids: Iterable[int] | None = None) -> None:
         """Starts a step on those envs, or all. As in `step`, a finished env resets instead."""
         ids = self._everyone if env_ids is None else [int(index) for index in env_ids]
         with self._blocking as pool:
@@ -106,22 +117,21 @@ class RemoteSimVectorEnv(VectorEnv):
             for positions, rows in action_rows(self.single_action_space, actions, len(ids)):
                 if restarting:
                     kept = [row for row, position in enumerate(positions) if ids[position] not in restarting]
-                    positions, rows = [positions[row] for row in kept], rows.take(kept)
+                    positions = [positions[row] for row in kept]
+                    rows = rows.take(kept)
                 if positions:
                     pool.check_actions(rows)  # All before any is sent, so that an error changes nothing.
                     steps.append(([ids[position] for position in positions], rows))
             for indices, rows in steps:
                 pool.step(indices, rows)
             for index in restarting:
-                self._latest[index] = None  # A failed reset has no episode to truncate.
+                self._latest.pop(index, None)  # A failed reset has no episode to truncate.
                 pool.reset(index, None, self._blocking.options(None))
             pool.flush()
             self._needs_reset -= restarting
             self._awaited.update(ids)
 
-    def recv(
-        self, min_ready: int = 1, timeout_s: float | None = None
-    ) -> tuple[Any, Any, Any, Any, Any, dict[str, Any]]:
+    def recv(self, min_ready: int = 1, timeout_s: float | None = None) -> Received:
         """Waits for `min_ready` envs, then returns the ids of all that are ready and their results."""
         with self._blocking:
             if not (self._awaited or self._ready or self._faults):
@@ -130,14 +140,18 @@ class RemoteSimVectorEnv(VectorEnv):
             self._raise_faults()
             return self._hand_over()
 
-    def _hand_over(self) -> tuple[Any, Any, Any, Any, Any, dict[str, Any]]:
-        ids, latest = sorted(self._ready), self._latest
+    def _hand_over(self) -> Received:
+        ids = sorted(self._ready)
+        latest = self._latest
         self._ready.clear()
-        batch = Batch([_merge(self._final.pop(i), latest[i]) if i in self._final else latest[i] for i in ids])
+        results = [latest[index] for index in ids]
+        if self._final:
+            results = [_merge(self._final.pop(r.slot), r) if r.slot in self._final else r for r in results]
+        batch = Batch(results)
         rewards, terminated, truncated = batch.outcomes()
         if self.autoreset_mode is not AutoresetMode.SAME_STEP:
-            self._needs_reset.update(ids[position] for position in np.flatnonzero(terminated | truncated))
-        observations = batch.observations(self.single_observation_space)
+            self._needs_reset.update(ids[position] for position in (terminated | truncated).nonzero()[0].tolist())
+        observations = batch.observations(self.single_observation_space, copy=self._blocking.settings.copy)
         return np.array(ids, np.int64), observations, rewards, terminated, truncated, vector_info(batch)
 
     def _note_end(self, index: int) -> None:
@@ -145,67 +159,85 @@ class RemoteSimVectorEnv(VectorEnv):
             self._needs_reset.add(index)
 
     def _collect(self, min_ready: int, timeout_s: float) -> None:
-        blocking, deadline = self._blocking, time.monotonic() + timeout_s
-        resets_at_once = self.autoreset_mode is AutoresetMode.SAME_STEP
-        counts_steps = bool(blocking.settings.max_episode_steps)
+        blocking = self._blocking
+        deadline = time.monotonic() + timeout_s
+        is_plain = not (blocking.must_note or self.autoreset_mode is AutoresetMode.SAME_STEP)
         while self._awaited:
             has_enough = len(self._ready) + len(self._faults) >= min_ready
-            event: Any
+            answered = []
             for event in blocking.pool.poll(0 if has_enough else min(deadline - time.monotonic(), 60)):
-                index = event.slot
-                if type(event) is Fault:
-                    fault, event = event, blocking.truncation(event, self._latest[index])
-                    if event is None:
-                        self._faults.append(fault)
-                        self._final.pop(index, None)
-                        self._awaited.discard(index)
-                        continue
-                if counts_steps:
-                    event = blocking.noted(event)
-                self._latest[index] = event
-                if resets_at_once and _ends_episode(event):
-                    self._final[index], self._latest[index] = event, None
-                    blocking.pool.reset(index, None, blocking.options(None))
-                else:
-                    self._awaited.discard(index)
-                    self._ready.add(index)
+                if is_plain and type(event) is Result:
+                    self._latest[event.slot] = event
+                    answered.append(event.slot)
+                elif not isinstance(event, Answer):
+                    self._take(event)
+            self._awaited.difference_update(answered)
+            self._ready.update(answered)
             if len(self._ready) + len(self._faults) >= min_ready or time.monotonic() >= deadline:
                 return
 
+    def _take(self, event: Result | Fault) -> None:
+        blocking = self._blocking
+        index = event.slot
+        if isinstance(event, Fault):
+            truncation = blocking.truncation(event, self._latest.get(index))
+            if truncation is None:
+                self._faults.append(event)
+                self._final.pop(index, None)
+                self._awaited.discard(index)
+                return
+            event = truncation
+        result = blocking.noted(event) if blocking.must_note else event
+        if self.autoreset_mode is AutoresetMode.SAME_STEP and _ends_episode(result):
+            self._final[index] = result
+            self._latest.pop(index, None)
+            blocking.pool.reset(index, None, blocking.options(None))
+        else:
+            self._latest[index] = result
+            self._awaited.discard(index)
+            self._ready.add(index)
+
     def _raise_faults(self) -> None:
         if self._faults:
-            faults, self._faults = self._faults, []
-            error: Any = faults[0].error
+            faults = self._faults
+            self._faults = []
+            # The culprit's error says more than those of the neighbours that it took with it.
+            error = min(faults, key=lambda fault: fault.cause is not Cause.OWN).error
             error.env_ids = sorted(fault.slot for fault in faults)
             self._needs_reset.update(f.slot for f in faults if not isinstance(f.error, ConfigError))
             raise error
 
-    def render(self) -> tuple[Any, ...]:
+    def render(self) -> tuple:
+        """What each simulator renders."""
         return self.call("render")
 
-    def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+    def call(self, name: str, *args: object, **kwargs: object) -> tuple:
+        """Calls a public method of every simulator, or reads a public attribute."""
         return self._call_each([method_call(name, *args, **kwargs)] * self.num_envs)
 
-    def get_attr(self, name: str) -> tuple[Any, ...]:
+    def get_attr(self, name: str) -> tuple:
+        """Reads a public attribute of every simulator."""
         return self.call(name)
 
-    def set_attr(self, name: str, values: Any) -> None:
+    def set_attr(self, name: str, values: object) -> None:
+        """Sets a public attribute: to one value everywhere, or from a list with one for each env."""
         values = values if isinstance(values, (list, tuple)) else [values] * self.num_envs
         if len(values) != self.num_envs:
             raise InvalidValueError(f"values: expected {self.num_envs} items, got {len(values)}")
         self._call_each([pb.Call(name=name, assign=pack_value(value, name)) for value in values])
 
-    def _call_each(self, calls: Sequence[pb.Call]) -> tuple[Any, ...]:
+    def _call_each(self, calls: Sequence[pb.Call]) -> tuple:
         with self._blocking:
             self._collect(self.num_envs, math.inf)
         return self._blocking.call(calls)
 
     @property
-    def np_random_seed(self) -> Any:
+    def np_random_seed(self) -> tuple:  # type: ignore[override]
+        """The simulators' seeds."""
         return self.get_attr("np_random_seed")
 
     @property  # type: ignore[misc]
-    def np_random(self) -> Any:
+    def np_random(self) -> tuple:  # type: ignore[override]
         """Copies of the simulators' generators."""
         generators = []
         for state in self.get_attr("np_random"):
@@ -213,7 +245,7 @@ class RemoteSimVectorEnv(VectorEnv):
             generators[-1].bit_generator.state = state
         return tuple(generators)
 
-    def close_extras(self, **kwargs: Any) -> None:
+    def close_extras(self, **kwargs: object) -> None:
         self._blocking.close()
 
 

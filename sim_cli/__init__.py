@@ -4,9 +4,15 @@ from __future__ import annotations
 
 import importlib
 import logging
-from typing import Any
+import os
+import signal
+import sys
 
 import click
+
+# The system drops a SIGTERM that a container's first process has no handler for, as while a command loads.
+if os.getpid() == 1:
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
 
 # Summaries stand here so that `--help` needs no optional install.
 _COMMANDS = {
@@ -34,14 +40,13 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _COMMANDS:
             return None
-        module, extra = f"sim_cli.{cmd_name}", _COMMANDS[cmd_name][0]
-        if extra:
+        if extra := _COMMANDS[cmd_name][0]:
             from bridge.extras import require_extra
 
             require_extra(extra, "ray", "torch")
-        return getattr(importlib.import_module(module), cmd_name)
+        return getattr(importlib.import_module(f"sim_cli.{cmd_name}"), cmd_name)
 
-    def invoke(self, ctx: click.Context) -> Any:
+    def invoke(self, ctx: click.Context) -> object:
         from sim_protocol.errors import RemoteSimError
 
         try:

@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+from sim_protocol.text import printable
 from sim_protocol.v1.simulator_pb2 import Failure
 
 
 class RemoteSimError(Exception):
     """The base of every error raised by remote-sim."""
+
+    env_ids: list[int]  # A vector env sets it to the envs that failed.
+
+    def __init__(self, message: str = "") -> None:
+        super().__init__(printable(message))  # It may quote a simulator or a server.
 
 
 class ConfigError(RemoteSimError, ValueError):
@@ -65,4 +71,5 @@ SURVIVED = (Failure.RAISED, Failure.INVALID)
 
 
 def costs_only_the_episode(error: Exception) -> bool:
+    """Whether a new episode may well work after this error."""
     return isinstance(error, (InstanceLostError, SimulatorError)) and not isinstance(error, SimulatorStartError)

@@ -4,8 +4,7 @@ PROTOCOL_VERSION = 1
 MAX_MESSAGE_BYTES = 256 << 20
 # Leaves room in a message for the form and for small replies that travel along.
 MAX_VALUE_BYTES = 240 << 20
-# Within a Unix socket's usual buffer, and below the size that malloc maps afresh.
-MAX_LANE_MESSAGE_BYTES = 120 << 10
+MAX_FORM_BYTES = 16_000_000
 MAX_DEPTH = 32
 # Parts are leaves and containers; an array of any size is one. A part can take no bytes, so
 # without these a short message could describe a huge value.

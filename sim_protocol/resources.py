@@ -45,3 +45,20 @@ def _words(path: Path) -> list[str]:
     with contextlib.suppress(OSError):
         return path.read_text().split()
     return []
+
+
+def shared_fate_limits(root: Path = Path("/")) -> list[tuple[Path, int]]:
+    """The cgroups around this process in which running out of memory kills every process, with their limits."""
+    limits = []
+    for folder in _cgroup_folders(root, "memory"):
+        limit = _words(folder / "memory.max")
+        if _words(folder / "memory.oom.group") == ["1"] and limit and limit[0].isdigit():
+            limits.append((folder, int(limit[0])))
+    return limits
+
+
+def held_memory_bytes(cgroup: Path) -> int:
+    """What a cgroup uses and the kernel cannot take back, as it can cached files."""
+    words = _words(cgroup / "memory.stat")
+    counts = dict(zip(words[::2], words[1::2]))
+    return sum(int(counts.get(kind, 0)) for kind in ("anon", "shmem", "pagetables", "kernel_stack", "sock"))

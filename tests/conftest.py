@@ -38,16 +38,21 @@ def serve(cleanup):
     return lambda *arguments, **options: cleanup.enter_context(Server(*arguments, **options))
 
 
-@pytest.fixture(params=["lane", "stream"])
-def each_route(request, monkeypatch):
-    """Steps take a lane by default here, and the stream where the server is in a container."""
-    if request.param == "stream":
-        monkeypatch.setattr("bridge.connections.server_connection.connect_lane", lambda key: None)
+@pytest.fixture(params=["unix", "tcp", "relay"])
+def each_carrier(request, monkeypatch):
+    """Steps take a Unix socket by default here, TCP to another machine, and the relay where no other way is open."""
+    monkeypatch.setattr("bridge.connections.direct._known", {})
+    if request.param == "tcp":
+        monkeypatch.setattr("bridge.connections.direct.unix_address", lambda key: None)
+    if request.param == "relay":
+        monkeypatch.setattr("bridge.targets.base.Target.data_addresses", lambda *_: [])
+    return request.param
 
 
 @pytest.fixture(scope="session")
 def puppet_server():
-    with Server("tests.sims:Puppet") as server:
+    """It needs no token, so that proxies and raw streams can use it too."""
+    with Server("tests.sims:Puppet", "--insecure") as server:
         yield server
 
 

@@ -83,8 +83,9 @@ def misbehave(how):
 class Puppet(Counter):
     """Does what its options say: `fault` at step `at`, or returns `result`, a pickle."""
 
-    def __init__(self, on_start="", on_close="", on_reset="", marker=None, **arguments):
+    def __init__(self, on_start="", on_close="", on_reset="", marker=None, log=None, **arguments):
         super().__init__(**{"length": 10**6, **arguments})
+        self.log = log
         self.on_close, self.on_reset, self.marker, self.resets, self.gain = on_close, on_reset, marker, 0, 1
         misbehave(on_start)
 
@@ -96,6 +97,9 @@ class Puppet(Counter):
         return super().reset(seed=seed, options=options)
 
     def step(self, action):
+        if self.log:
+            with open(self.log, "a") as file:
+                print(action, file=file)
         if self.steps + 1 == self.options.get("at", 1) and int(action) == self.options.get("on", int(action)):
             misbehave(self.options.get("fault", ""))
         result = super().step(action)
@@ -242,6 +246,9 @@ class Messy(gym.Env):
 
     def __init__(self):
         self.big, self.small = np.zeros((200, 200), np.float32), np.zeros(2, np.float32)
+
+    def process_id(self):
+        return os.getpid()
 
     def reset(self, *, seed=None, options=None):
         return self.step([seed])[::4]

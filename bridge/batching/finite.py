@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import weakref
 from typing import Iterator
 
 import numpy as np
 
 from bridge.batching.batch import OBSERVATION, REWARD, Batch
-from sim_protocol.spaces.conform import inside
-from sim_protocol.values.layout import Part
+from sim_protocol.spaces.walk import inside
+from sim_protocol.values.layout import Layout, Part
 
 # Learners work in float32, where anything larger is infinite.
 _LARGEST = float(np.finfo(np.float32).max)
+# For each layout, the path and part of each float in its rewards and its observations.
+_floats: weakref.WeakKeyDictionary[Layout, dict[int, list[tuple[str, Part]]]] = weakref.WeakKeyDictionary()
 
 
 def find_non_finite(batch: Batch, *, allow_infinite_observations: bool) -> dict[int, str]:
@@ -19,9 +22,10 @@ def find_non_finite(batch: Batch, *, allow_infinite_observations: bool) -> dict[
     found = {}
     for field, name in ((REWARD, "reward"), (OBSERVATION, "observation")):
         for rows, root, where in batch.pieces(field):
-            if name not in rows.layout.notes:
-                rows.layout.notes[name] = list(_float_leaves(root, name))
-            for path, part in rows.layout.notes[name]:
+            known = _floats.setdefault(rows.layout, {})
+            if field not in known:
+                known[field] = list(_float_leaves(root, name))
+            for path, part in known[field]:
                 column = rows.column(part)
                 good = np.isfinite(column) if column.itemsize <= 4 else np.abs(column) <= _LARGEST
                 if good.all():

@@ -1,90 +1,128 @@
-"""Where replies reach a pool's thread: from the threads that read streams, and from lanes."""
+"""Where everything reaches a pool's thread: from the threads that read streams, and from workers' sockets."""
 
 from __future__ import annotations
 
-import contextlib
 import queue
-import selectors
 import socket
-from typing import Any, Iterator, Tuple
+from typing import TYPE_CHECKING, NamedTuple, Tuple, Union
 
+from bridge.connections.data_connection import SocketConnection
 from sim_protocol.errors import ProtocolError
-from sim_protocol.lanes import Lane
-from sim_protocol.transport.reply_blocks import parse_reply
+from sim_protocol.transport.reply_blocks import ParsedReply, parse_reply
+from sim_protocol.transport.waiting import Waiter
+from sim_protocol.transport.wakeup import Wakeup
 
-# The link, then a reply with its blocks of rows, or the error that ends the link.
-News = Tuple[Any, Any, Any]
+if TYPE_CHECKING:
+    from bridge.connections.server_connection import ServerConnection
+
+_MOST_READS = 200
+
+
+class Dialled(NamedTuple):
+    """An attempt to connect to a worker is over."""
+
+    worker: int
+    connection: socket.socket | None
+
+
+class Disconnected(NamedTuple):
+    """A worker's socket has ended."""
+
+    connection: SocketConnection
+    has_timed_out: bool
+
+
+# An exception is the reason for which the stream has ended.
+Content = Union[ParsedReply, Dialled, Disconnected, Exception]
+News = Tuple["ServerConnection", Content]
+_Socket = Tuple["ServerConnection", SocketConnection]
 
 
 class Inbox:
+    """Only `put` may be called from other threads."""
+
     def __init__(self) -> None:
         self._queue: queue.SimpleQueue[News] = queue.SimpleQueue()
-        self._lanes: set[Lane] = set()
-        self._selector, self._is_selecting = selectors.DefaultSelector(), False
-        self._bell, self._bell_button = socket.socketpair()
-        self._bell_button.setblocking(False)
-        self._selector.register(self._bell, selectors.EVENT_READ)
+        self._sockets: set[SocketConnection] = set()
+        self._waiter: Waiter[_Socket | None] = Waiter()
+        self._is_waiting = False
+        self._wakeup = Wakeup()
+        self._waiter.watch(self._wakeup.socket, None)
 
-    def put(self, link: Any, news: Any, blocks: Any = None) -> None:
-        """The one method for other threads."""
-        self._queue.put((link, news, blocks))
-        if self._is_selecting:
-            with contextlib.suppress(OSError):
-                self._bell_button.send(b"!")
+    def put(self, server: ServerConnection, content: Content) -> None:
+        self._queue.put((server, content))
+        if self._is_waiting:
+            self._wakeup.ring()
 
-    def watch(self, link: Any, key: str, lane: Lane) -> None:
-        self._selector.register(lane.socket, selectors.EVENT_READ, (link, key, lane))
-        self._lanes.add(lane)
+    def watch(self, server: ServerConnection, connection: SocketConnection) -> None:
+        connection.watch_with(self._waiter, (server, connection))
+        self._sockets.add(connection)
 
-    def drop(self, lane: Lane) -> None:
-        if lane in self._lanes:
-            self._lanes.remove(lane)
-            self._selector.unregister(lane.socket)
-            lane.socket.close()
+    def drop(self, connection: SocketConnection) -> None:
+        """Closes a worker's socket."""
+        connection.is_open = False
+        if connection in self._sockets:
+            self._sockets.remove(connection)
+            self._waiter.forget(connection.framed.socket)
+        connection.framed.close()
 
-    def take(self, timeout_s: float) -> Iterator[News]:
+    def take(self, timeout_s: float) -> list[News]:
         """Waits for something to come, then gives all that has."""
         queued = self._queue
-        if self._lanes:
-            self._is_selecting = True
-            ready = self._selector.select(timeout_s if queued.empty() else 0)
-            self._is_selecting = False
-            yield from self._read(ready)
+        news: list[News] = []
+        if self._sockets:
+            self._is_waiting = True
+            ready = self._waiter.wait(timeout_s if queued.empty() else 0)
+            self._is_waiting = False
+            self._read(ready, news)
+            if queued.empty():
+                return news
             count = queued.qsize()
-            if count:  # A worker's last results go before the stream's news of its end.
-                yield from self.empty_lanes()
+            news += self.empty_sockets()  # A worker's last results go before the stream's news of it.
         else:
             try:
-                first = queued.get(timeout=timeout_s)
+                news.append(queued.get(timeout=timeout_s))
             except queue.Empty:
-                return
-            first[0].taken += 1
-            yield first
+                return news
+            news[0][0].taken += 1
             count = queued.qsize()
         for _ in range(count):
-            news = queued.get()
-            news[0].taken += 1
-            yield news
+            news.append(queued.get())
+            news[-1][0].taken += 1
+        return news
 
-    def empty_lanes(self) -> Iterator[News]:
-        while self._lanes and (ready := self._selector.select(0)):
-            yield from self._read(ready)
+    def empty_sockets(self) -> list[News]:
+        """All that has come from workers."""
+        news: list[News] = []
+        for _ in range(_MOST_READS if self._sockets else 0):
+            if not (ready := self._waiter.wait(0)):
+                break
+            self._read(ready, news)
+        return news
 
-    def _read(self, ready: list[Any]) -> Iterator[News]:
-        for entry, _ in ready:
-            if entry.data is None:
-                self._bell.recv(4096)
+    def _read(self, ready: list[_Socket | None], news: list[News]) -> None:
+        for owner in ready:
+            if owner is None:
+                self._wakeup.clear()
                 continue
-            link, key, lane = entry.data
-            if message := lane.receive():
-                try:
-                    yield (link, *parse_reply(message))
-                except ProtocolError as violation:
-                    yield link, ProtocolError(f"{link.address}: {violation}"), None
-            else:  # The worker has ended, and the stream will say why.
-                link.lanes.pop(key, None)
-                self.drop(lane)
+            server, connection = owner
+            if connection.framed.unsent:
+                connection.flush()
+            try:
+                for message in connection.framed.receive():
+                    news.append((server, parse_reply(message)))
+            except BlockingIOError:
+                pass
+            except ProtocolError as violation:
+                self.drop(connection)
+                news.append((server, ProtocolError(f"{server.address}: {violation}")))
+            except (EOFError, OSError) as error:
+                self.drop(connection)
+                has_timed_out = not isinstance(error, (EOFError, ConnectionError))
+                news.append((server, Disconnected(connection, has_timed_out)))
 
     def close(self) -> None:
-        for closable in (self._selector, self._bell, self._bell_button):
-            closable.close()
+        for connection in self._sockets:
+            connection.framed.close()
+        self._waiter.close()
+        self._wakeup.close()

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import logging
 import math
-from typing import Any, Sequence
+from types import TracebackType
+from typing import Sequence
 
 from bridge.pool.events import Answer, Fault, Result
 from bridge.pool.pool import Pool
@@ -13,7 +14,7 @@ from sim_protocol.errors import ConfigError, RemoteSimError, costs_only_the_epis
 from sim_protocol.log_throttle import ThrottledLog
 from sim_protocol.spaces import EVERYONE, of_actors
 from sim_protocol.v1 import simulator_pb2 as pb
-from sim_protocol.values.rows import pack_value, unpack_value
+from sim_protocol.values.rows import pack_value, unpack_dict
 
 log = logging.getLogger(__name__)
 
@@ -21,17 +22,21 @@ LOST_KEY = "remote_sim_lost"
 
 
 class BlockingPool:
+    """A pool for one plain env, with the rules for time limits and lost episodes that all of them follow."""
+
     def __init__(self, settings: Settings, size: int, *, multi_agent: bool = False) -> None:
-        self.settings, self.pool = settings, Pool(settings, size)
+        self.settings = settings
+        self.pool = Pool(settings, size)
         if self.pool.spaces.multi_agent != multi_agent:
             self.pool.close()
             kind, env = ("single", "RemoteSimEnv") if multi_agent else ("multi", "RemoteSimMultiAgentEnv")
-            raise ConfigError(f"{settings.target} is a {kind}-agent simulator; use {env}")
-        self.metadata = {"render_modes": [], **(unpack_value(self.pool.description.metadata) or {})}
+            raise ConfigError(f"{settings.target_name} is a {kind}-agent simulator; use {env}")
+        self.metadata = {"render_modes": [], **unpack_dict(self.pool.description.metadata, "metadata")}
         self.render_mode = self.pool.description.render_mode or settings.render_mode
+        self.must_note = bool(settings.max_episode_steps) or multi_agent  # Otherwise `noted` changes nothing.
         self._is_interrupted = False
         self._steps = [0] * size
-        self._agents: list[dict[Any, Any]] = [{} for _ in range(size)]  # the last observation of each that is there
+        self._agents: list[dict] = [{} for _ in range(size)]  # the last observation of each that is there
         self._warn = ThrottledLog(log, logging.WARNING, burst=3, period_s=60)
 
     def __enter__(self) -> Pool:
@@ -41,10 +46,11 @@ class BlockingPool:
         self._is_interrupted = True
         return self.pool
 
-    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         self._is_interrupted = error is not None and not isinstance(error, RemoteSimError)
 
     def recover(self) -> bool:
+        """Starts over if a call was interrupted, and says whether one was."""
         was_interrupted = self._is_interrupted
         if was_interrupted:
             self.pool.start_over()
@@ -55,7 +61,7 @@ class BlockingPool:
         self.recover()
         self.pool.close()
 
-    def options(self, given: Any) -> Any:
+    def options(self, given: dict | None) -> dict | None:
         """Given options are laid over the scenario, so that RLlib's `{}` does not erase it."""
         scenario = self.settings.reset_options
         return given if scenario is None else {**scenario, **(given or {})}
@@ -97,7 +103,8 @@ class BlockingPool:
         flags = {EVERYONE: False}, {EVERYONE: True}
         return Result.made_up(fault.slot, (agents, dict.fromkeys(agents, 0.0), *flags, {"__common__": info}))
 
-    def call(self, calls: Sequence[pb.Call]) -> tuple[Any, ...]:
+    def call(self, calls: Sequence[pb.Call]) -> tuple[object, ...]:
+        """Makes one call of each slot, and gives the answers or raises the first error."""
         with self as pool:
             for index, call in enumerate(calls):
                 pool.call(index, call)
@@ -108,5 +115,6 @@ class BlockingPool:
         return tuple(event.value for event in events if isinstance(event, Answer))
 
 
-def method_call(name: str, *args: Any, **kwargs: Any) -> pb.Call:
+def method_call(name: str, /, *args: object, **kwargs: object) -> pb.Call:
+    """The request to call a simulator's method, or to read its attribute."""
     return pb.Call(name=name, arguments=pack_value((args, kwargs), "arguments"))

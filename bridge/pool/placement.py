@@ -3,22 +3,43 @@
 from __future__ import annotations
 
 import random
-from typing import Any, Iterable, Sequence
+from typing import Iterable, Iterator, Sequence, TypeVar
 
+from bridge.connections.server_state import ServerState
+from bridge.pool.state import Slot, SlotTable
 from sim_protocol.v1 import simulator_pb2 as pb
 
+Server = TypeVar("Server", bound=ServerState)
+
+_EVICT_AFTER_S = 2.0
 _random = random.SystemRandom()  # Seeded runners must not all pick the same server.
 
 
-def choose(links: Sequence[Any], now: float) -> Any:
+def place(table: SlotTable, servers: Sequence[Server], now: float, *, is_urgent: bool) -> Iterator[tuple[Slot, Server]]:
+    """A server for each waiting slot that can have one. Each is to be opened before the next is asked for."""
+    room = table.share - table.live
+    for slot, since in list(table.unplaced.items()):
+        if now < slot.not_before:
+            continue
+        server = choose(servers, now)
+        if not server and is_urgent and now - since > _EVICT_AFTER_S:
+            server = _random.choice(servers)  # Asking a full server makes it evict.
+        if not server or room <= 0:
+            return
+        room -= 1
+        yield slot, server
+
+
+def choose(servers: Sequence[Server], now: float) -> Server | None:
     """The server with the largest part of its capacity free, or None if all are full."""
 
-    def appeal(link: Any) -> tuple[bool, float, int]:
-        return now >= link.avoid_until, link.free / max(link.heartbeat.load.capacity, 1), link.free
+    def appeal(server: Server) -> tuple[bool, float, int]:
+        capacity = server.heartbeat.load.capacity if server.heartbeat else 0
+        return now >= server.avoid_until, server.free / max(capacity, 1), server.free
 
-    ranked = [(appeal(link), link) for link in links if link.free > 0]
+    ranked = [(appeal(server), server) for server in servers if server.free > 0]
     best = max((rank for rank, _ in ranked), default=None)
-    return _random.choice([link for rank, link in ranked if rank == best]) if ranked else None
+    return _random.choice([server for rank, server in ranked if rank == best]) if ranked else None
 
 
 def fair_share(own: pb.Claim, heartbeats: Iterable[pb.Heartbeat]) -> int:
@@ -26,7 +47,8 @@ def fair_share(own: pb.Claim, heartbeats: Iterable[pb.Heartbeat]) -> int:
 
     Every claimant sees the same heartbeats, so their shares agree without any talk between them.
     """
-    left, claims = 0, {}
+    left = 0
+    claims = {}
     for heartbeat in heartbeats:
         left += heartbeat.load.capacity - heartbeat.unclaimed
         claims.update({claim.client: claim for claim in heartbeat.claims})

@@ -1,45 +1,41 @@
 """Runs a fixed number of slots on a target's servers, from one thread.
 
-Each reset, step or call is answered by exactly one event from `poll`, unless a later reset
-overtakes it.
+This file does the I/O. `state.py` says what happens to a slot, `timeouts.py` when to stop waiting,
+and `placement.py` where an instance goes.
 """
 
 from __future__ import annotations
 
-import logging
 import operator
 import os
-import random
 import time
 import weakref
-from collections import defaultdict
-from typing import Any, Sequence
+from typing import Iterator, Sequence, SupportsIndex
 
-from bridge.connections.server_set import ServerSet
+from bridge.connections.describing import describe
+from bridge.connections.direct import Carrier
+from bridge.connections.server_connection import ServerConnection
+from bridge.connections.server_set import LONGEST_TICK_S, ServerSet
 from bridge.pool import placement
-from bridge.pool.events import PHASES, Event, Fault, Slot, State
+from bridge.pool.events import Event
 from bridge.pool.replies import Replies
-from bridge.pool.state import SlotTable, Usage
-from bridge.pool.timeouts import CallTimeouts, Phase
+from bridge.pool.state import Slot, SlotTable, Usage
+from bridge.pool.timeouts import CallTimeouts, CallWatch
 from bridge.settings import Settings
 from sim_protocol import errors
-from sim_protocol.limits import MAX_VALUE_BYTES
-from sim_protocol.log_throttle import ThrottledLog
+from sim_protocol.limits import MAX_PARTS_IN_BATCH, MAX_VALUE_BYTES
 from sim_protocol.spaces import Spaces
 from sim_protocol.spaces.conform import own_form
 from sim_protocol.v1 import simulator_pb2 as pb
 from sim_protocol.values.rows import Rows, pack_value
 
-log = logging.getLogger(__name__)
-
 _TICK_S = 0.1
-_CLOSE_S = 15.0
-_EVICT_AFTER_S = 2.0
-_IDLE, _STEPPING, _RESETTING, _CLOSING = State.IDLE, State.STEPPING, State.RESETTING, State.CLOSING
+_CLOSE_WAIT_S = 5.0
+_JOINED_BYTES = 1 << 20
 
 
 class Pool:
-    """With a `claim`, slots wait for capacity without a limit, and share it with other trainers."""
+    """Each reset, step or call is answered by exactly one event from `poll`, unless a later reset overtakes it."""
 
     def __init__(
         self,
@@ -50,37 +46,46 @@ class Pool:
         *,
         wants_masks: bool = False,
     ) -> None:
+        """Describes the simulator, unless that is `known`.
+
+        With a `claim`, slots wait for capacity without a limit, and share it with other trainers.
+        """
         self.settings = settings
         self._wants_masks = wants_masks and settings.action_masks
         self.servers = ServerSet(settings, claim)
-        self._finalize = weakref.finalize(self, _close_if_owner, self.servers, os.getpid())
         self._pid = os.getpid()
+        self._finalize = weakref.finalize(self, _close_if_owner, self.servers, self._pid)
+        self._is_closed = False
         try:
-            self.description = known or self.servers.describe()
+            self.description = known or describe(self.servers)
             self.spaces = Spaces.unpack(self.description.spaces)
         except BaseException:
             self._finalize()
             raise
-        self._patience, self._warn = CallTimeouts(settings), ThrottledLog(log, logging.WARNING, burst=3, period_s=60)
+        self._timeouts = CallTimeouts(settings)
         self._begin(size)
 
     def _begin(self, size: int) -> None:
-        self._table, self._ticked_at = SlotTable(size), 0.0
-        self._replies = Replies(self._table, self.servers, self._patience, self.description, self.spaces)
+        self._table = SlotTable(size, time.monotonic)
+        self._replies = Replies(self._table, self.servers, self._timeouts, self.description, self.spaces)
+        self._watch = CallWatch(self._table, self._timeouts)
+        self._ticked_at = 0.0
         self.slots = self._table.slots
 
     @property
     def held(self) -> int:
+        """How many slots have an instance."""
         return self._table.held
 
     @property
     def is_all_near(self) -> bool:
-        return all(link.is_near for link in self.servers.links.values())
+        """Whether every server is on this machine."""
+        return all(server.is_near for server in self.servers.connections.values())
 
     @property
     def is_packed(self) -> bool:
         """Whether some server runs several instances in a process."""
-        return any(link.is_packed for link in self.servers.links.values())
+        return any(server.is_packed for server in self.servers.connections.values())
 
     @property
     def quickest_step_s(self) -> float:
@@ -91,20 +96,20 @@ class Pool:
         """Tells the servers how many instances this trainer now wants."""
         assert self.servers.claim
         self.servers.claim.wanted = instances
-        for link in self.servers.links.values():
-            link.send(pb.Request(claim=self.servers.claim))
+        for server in self.servers.connections.values():
+            server.send(pb.Request(claim=self.servers.claim))
         self._update_share()
 
     def start_all(self) -> None:
         """Asks for an instance for each slot, ahead of its first request."""
-        self._table.unplaced.update(dict.fromkeys(self.slots, time.monotonic()))
-        self._table.may_place = True
+        for slot in self.slots:
+            self._table.want_instance(slot)
 
     def resize(self, size: int, wanted: int) -> None:
         """Makes sure of `size` slots, of which only the first `wanted` keep their instances."""
         self.slots += [Slot(index) for index in range(len(self.slots), size)]
         for slot in self.slots[wanted:]:
-            self.release(slot.index)
+            self._table.release(slot)
         self.claim(wanted)
 
     def take_usage(self) -> Usage:
@@ -112,94 +117,76 @@ class Pool:
         return self._table.take_usage()
 
     def start_over(self) -> None:
-        """Gives up every instance. After an interrupt, nothing on the old streams can be trusted."""
+        """Gives up every instance. After an interrupt, nothing on the old connections can be trusted."""
         if os.getpid() == self._pid:
             self.servers.disconnect()
             self._begin(len(self.slots))
 
     def close(self) -> None:
         """Waits a moment for the instances to go, so that their capacity can be taken again."""
-        if self._finalize.alive and os.getpid() == self._pid:
-            deadline = time.monotonic() + 5
+        if not self._is_closed and os.getpid() == self._pid:
+            deadline = time.monotonic() + _CLOSE_WAIT_S
             try:
                 for slot in self.slots:
-                    self.release(slot.index)
-                while self.held and time.monotonic() < deadline:
-                    self.poll(0.01)
+                    self._table.release(slot)
+                while self.held and time.monotonic() < deadline and self._finalize.alive:
+                    self.poll(0.005)
             finally:
+                self._is_closed = True
                 self._finalize()
 
     def _require_open(self) -> None:
-        if os.getpid() != self._pid or not self._finalize.alive:
+        if self._is_closed or os.getpid() != self._pid:
             raise errors.ConfigError("this env is closed, or was made in another process; make a new one")
 
-    # Requests
+    # Requests. Only a step is sent at once; the others go with the next `flush` or `poll`.
 
-    def reset(self, index: int, seed: Any, options: Any, delay_s: float = 0.0) -> None:
-        errand = pb.Reset(options=None if options is None else pack_value(options, "options"))
+    def reset(self, index: int, seed: SupportsIndex | None, options: object, delay_s: float = 0.0) -> None:
+        """Starts an episode. `delay_s` holds back a new instance, if one is needed."""
+        self._require_open()
+        request = pb.Reset(options=None if options is None else pack_value(options, "options"))
         if seed is not None:
             try:
-                errand.seed = operator.index(seed)
+                request.seed = operator.index(seed)
             except (TypeError, ValueError):
                 raise errors.InvalidValueError(f"a seed is a whole number from 0 to 2**64 - 1, not {seed!r}") from None
-            self.slots[index].seed = errand.seed
-            self.slots[index].replacements = 0
-        self.slots[index].loss = None
-        self._assign(self.slots[index], errand, delay_s)
+        self._table.request_reset(self.slots[index], request, delay_s)
 
     def call(self, index: int, call: pb.Call) -> None:
-        slot = self.slots[index]
-        if slot.loss:
-            self._table.events.append(Fault(index, slot.loss, slot.lost_on))
-        else:
-            self._assign(slot, pb.Call.FromString(call.SerializeToString()), 0.0)
+        """Calls a method of the simulator, or reads or sets an attribute."""
+        self._require_open()
+        self._table.request_call(self.slots[index], pb.Call.FromString(call.SerializeToString()))
 
     def check_actions(self, actions: Rows) -> None:
+        """Raises an InvalidValueError if they do not fit the action space."""
         self._replies.conformance.check_actions(actions)
 
     def step(self, indices: Sequence[int], actions: Rows) -> None:
+        """Sends each of those slots its row of the actions."""
         self._require_open()
-        self.check_actions(actions)
-        if not all(link.description.takes_any_form for link in self.servers.links.values() if link.description):
-            own = [Rows.of(own_form(self.spaces.action, action, "action")) for action in actions.values()]
-            actions = Rows(own[0].layout, b"".join(rows.data for rows in own), len(own))
-        now, by_route, slots = time.monotonic(), defaultdict(list), self.slots
-        for position, index in enumerate(indices):
-            slot = slots[index]
-            if slot.state is _IDLE and slot.episodes:
-                slot.state, slot.since = _STEPPING, now
-                by_route[slot.link, slot.lane].append(position)
-            else:
-                error = slot.loss or errors.ConfigError("call reset() before step()")
-                self._table.events.append(Fault(index, error, slot.lost_on))
-        most = max(MAX_VALUE_BYTES // 2 // (actions.layout.size + 16), 1)
-        for (link, lane), positions in by_route.items():
-            assert link
+        if actions.layout is not self._replies.conformance.latest_action:
+            self.check_actions(actions)
+        for server in self.servers.connections.values():
+            if server.description and not server.description.takes_any_form:
+                actions = self._in_own_form(actions)
+                break
+        layout = actions.layout
+        most = min(MAX_VALUE_BYTES // 2 // (layout.size + 16), MAX_PARTS_IN_BATCH // layout.root.parts) or 1
+        for connection, (positions, instances) in self._table.begin_steps(indices).items():
             for start in range(0, len(positions), most):
                 some = positions[start : start + most]
+                rows = actions.data if len(some) == actions.count else actions.take(some).data
                 request = pb.Request()
-                request.steps.add(
-                    instances=[slots[indices[position]].instance for position in some],
-                    form=actions.layout.form,
-                    rows=actions.data if len(some) == actions.count else actions.take(some).data,
-                )
-                if not (lane and lane.send(request.SerializeToString())):
-                    link.send(request)
-                    for position in some if lane else ():  # So that a slot with a lane has its step there.
-                        slots[indices[position]].lane = None
+                request.steps.add(instances=instances[start : start + most], form=layout.form, rows=bytes(rows))
+                connection.send(request.SerializeToString())
+
+    def _in_own_form(self, actions: Rows) -> Rows:
+        own = [Rows.of(own_form(self.spaces.action, action, "action")) for action in actions.values()]
+        return Rows(own[0].layout, b"".join(rows.data for rows in own), len(own))
 
     def release(self, index: int) -> None:
         """Ends the slot's instance, and forgets whatever was asked of it."""
-        slot = self.slots[index]
-        slot.errand = None
-        self._table.unplaced.pop(slot, None)
-        self._table.retire(slot)
-
-    def _assign(self, slot: Slot, errand: pb.Reset | pb.Call, delay_s: float) -> None:
-        self._require_open()
-        slot.errand, slot.retries, slot.not_before = errand, 0, time.monotonic() + delay_s
-        slot.stale = slot.state in (_STEPPING, _RESETTING, State.CALLING)
-        self._table.advance(slot)
+        self._table.release(self.slots[index])
 
     # Waiting
 
@@ -213,94 +200,102 @@ class Pool:
     def poll(self, timeout_s: float) -> list[Event]:
         """Returns as soon as there are events."""
         self._require_open()
-        now, inbox = time.monotonic(), self.servers.inbox
+        table = self._table
+        now = time.monotonic()
         deadline = now + timeout_s
         while True:
             self.flush()
-            wait_s = 0 if self._table.events else max(min(deadline, self._ticked_at + _TICK_S) - now, 0)
-            for news in inbox.take(wait_s):
-                self._replies.read(*news)
+            wait_s = 0 if table.events else max(min(deadline, self._ticked_at + _TICK_S) - now, 0)
+            for server, content in self.servers.inbox.take(wait_s):
+                self._replies.read(server, content)
             now = time.monotonic()
             if now >= self._ticked_at + _TICK_S:
                 self._tick(now)
-            if self._table.events or now >= deadline:
+            if table.events or now >= deadline:
                 self.flush()
-                events, self._table.events = self._table.events, []
+                events = table.events
+                table.events = []
                 return events
 
     def flush(self) -> None:
-        if self._table.may_place:
+        """Sends what is due."""
+        table = self._table
+        if table.may_place:
             self._place(time.monotonic())
-        while self._table.outgoing:
-            link, request = self._table.outgoing.popitem()
-            link.send(request)
+        while table.to_workers:
+            connection, requests = table.to_workers.popitem()
+            for message in _as_messages(requests):
+                connection.send(message)
+        while table.to_servers:
+            server, requests = table.to_servers.popitem()
+            assert isinstance(server, ServerConnection)
+            for message in _as_messages(requests):
+                server.stream.send(message)
 
     def _tick(self, now: float) -> None:
-        for news in self.servers.inbox.empty_lanes():  # No call is judged whose answer has come.
-            self._replies.read(*news)
+        for server, content in self.servers.inbox.empty_sockets():  # No call is judged whose answer has come.
+            self._replies.read(server, content)
+        elapsed_s = min(now - self._ticked_at, LONGEST_TICK_S)
+        self._ticked_at = now
         self.servers.tick(now)
-        self._ticked_at, self._table.may_place = now, bool(self._table.unplaced)
+        self._replies.tick(elapsed_s)
+        self._watch.tick(now, elapsed_s)
         self._update_share()
-        for slot in self.slots:
-            if slot.state in PHASES:
-                self._judge(slot, now - slot.since)
-            elif slot.state is _CLOSING and now - slot.since > _CLOSE_S and not self._may_be_queued(slot):
-                self._table.retire(slot, kill=True)
+        table = self._table
+        table.may_place = bool(table.unplaced)
         if not self.servers.claim:
-            overdue = [s for s, since in self._table.unplaced.items() if now - since > self.servers.connect_timeout_s]
-            shortage = self.servers.shortage(len(self.slots)) if overdue else None
-            for slot in overdue:
-                assert shortage
-                self.release(slot.index)
-                self._table.events.append(Fault(slot.index, shortage))
-
-    def _may_be_queued(self, closing: Slot) -> bool:
-        """In a packed process a close waits behind the calls of others, which have limits of their own."""
-        siblings = closing.link.slots.values() if closing.link and closing.link.is_packed else ()
-        return any(other.state in PHASES and other.since < closing.since + _CLOSE_S for other in siblings)
+            overdue = [slot for slot, since in table.unplaced.items() if now - since > self.servers.connect_timeout_s]
+            if overdue:
+                shortage = self.servers.shortage(len(self.slots))
+                for slot in overdue:
+                    table.refuse(slot, shortage)
 
     def _update_share(self) -> None:
         if self.servers.claim:
-            heartbeats = [link.heartbeat for link in self.servers.usable() if link.heartbeat]
+            heartbeats = [server.heartbeat for server in self.servers.usable() if server.heartbeat]
             self._table.share = placement.fair_share(self.servers.claim, heartbeats)
-
-    def _judge(self, slot: Slot, waited_s: float) -> None:
-        phase, heartbeat = PHASES[slot.state], slot.link and slot.link.heartbeat
-        idle_s = min(heartbeat.idle_seconds.get(slot.instance, 0.0), waited_s) if heartbeat and waited_s > 1 else 0.0
-        if reason := self._patience.reason_to_stop(phase, waited_s, idle_s):
-            kind = errors.SimulatorStartError if phase is Phase.START else errors.SimulatorTimeoutError
-            self._table.fail(slot, kind(f"the simulator on {slot.address} was stopped: its {phase.value} {reason}"))
-            self._table.retire(slot, kill=True)
-        elif not slot.is_reported and self._patience.is_unusual(phase, waited_s):
-            slot.is_reported = True
-            self._table.usage.slow_calls += 1
-            doing = f"has been idle for {idle_s:.0f} s" if idle_s > 1 else "is still working"
-            self._warn(f"waited {waited_s:.0f} s for a {phase.value} on {slot.address}; the simulator {doing}")
 
     def _place(self, now: float) -> None:
         self._table.may_place = False
-        if not self.servers.links:
+        if not self.servers.connections:
             self.servers.tick(now)
         usable = self.servers.usable()
         if not usable or self.servers.is_greeting(now):
             return
         self._update_share()
-        room, is_urgent = self._table.share - self._table.live, self.servers.claim and self.servers.claim.priority
-        for slot, since in list(self._table.unplaced.items()):
-            if now < slot.not_before:
-                continue
-            link = placement.choose(usable, now) if room > 0 else None
-            if not link and room > 0 and is_urgent and now - since > _EVICT_AFTER_S:
-                link = random.SystemRandom().choice(usable)  # Asking a full server makes it evict.
-            if not link:
-                return
-            room -= 1
-            opening = self._table.open(slot, link, self.servers.setup)
-            opening.wants_masks = self._wants_masks
-            if self.settings.lockstep and isinstance(slot.errand, pb.Reset) and slot.errand.HasField("seed"):
-                opening.global_seed = slot.errand.seed
+        is_urgent = bool(self.servers.claim and self.servers.claim.priority)
+        for slot, server in placement.place(self._table, usable, now, is_urgent=is_urgent):
+            self._table.open(slot, server, self._opening(slot, server))
+
+    def _opening(self, slot: Slot, server: ServerConnection) -> pb.Open:
+        opening = pb.Open(
+            setup=self.servers.setup,
+            accepts_lz4=not server.is_near,
+            wants_masks=self._wants_masks,
+            wants_ticket=server.carrier is not Carrier.RELAY,
+            region=self._replies.regions.offer(slot.index, len(self.slots)) if server.carrier is Carrier.UNIX else None,
+        )
+        request = slot.pending_request
+        if self.settings.lockstep and isinstance(request, pb.Reset) and request.HasField("seed"):
+            opening.global_seed = request.seed
+        return opening
 
 
-def _close_if_owner(fleet: ServerSet, pid: int) -> None:
+def _as_messages(requests: list[pb.Request]) -> Iterator[bytes]:
+    """Small requests share a message, since serialized ones that are laid end to end read as one."""
+    group: list[bytes] = []
+    size = 0
+    for request in requests:
+        message = request.SerializeToString()
+        if group and size + len(message) > _JOINED_BYTES:
+            yield b"".join(group)
+            group = []
+            size = 0
+        group.append(message)
+        size += len(message)
+    yield b"".join(group)
+
+
+def _close_if_owner(servers: ServerSet, pid: int) -> None:
     if os.getpid() == pid:
-        fleet.close()
+        servers.close()

@@ -102,4 +102,4 @@ class OwnedTarget(Target):
         super().close()
         for keeper in self._keepers:
             if keeper is not threading.current_thread():
-                keeper.join(30)
+                keeper.join(40)

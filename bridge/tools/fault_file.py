@@ -5,13 +5,14 @@ from __future__ import annotations
 import os
 import time
 from pathlib import Path
-from typing import Any, Iterator
+from typing import Iterator, TypedDict, cast
 
 from google.protobuf.message import DecodeError
 
 from sim_protocol.errors import ConfigError, ProtocolError
 from sim_protocol.files import read_file
 from sim_protocol.v1.simulator_pb2 import Value
+from sim_protocol.values.flatten import Buffer
 from sim_protocol.values.layout import Layout
 from sim_protocol.values.rows import Rows, pack_value, unpack_value
 
@@ -21,35 +22,61 @@ _MAX_BYTES = 16 << 20
 _RUN_COST_BYTES = 256
 
 
+class FaultRecord(TypedDict):
+    """What a fault file holds, as one serialized Value."""
+
+    format: int
+    seed: int
+    options: object
+    init: dict | None
+    error: str
+    actions: list[tuple[bytes, int, bytes]]  # the form, count and rows of consecutive actions of one form
+    allows_infinity: bool
+    is_whole: bool
+
+
+class _Run:
+    __slots__ = ("count", "layout", "rows")
+
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout
+        self.count = 0
+        self.rows = bytearray()
+
+
 class ActionLog:
+    """One episode's seed, options and actions."""
+
     __slots__ = ("_room", "_runs", "options", "seed")
 
-    def __init__(self, seed: int, options: Any) -> None:
-        self.seed, self.options = seed, options
-        self._runs: list[list[Any]] = []  # layout, count and rows of consecutive actions of one form
+    def __init__(self, seed: int, options: object) -> None:
+        self.seed = seed
+        self.options = options
+        self._runs: list[_Run] = []
         self._room = _MAX_BYTES
 
-    def add(self, layout: Layout, row: Any) -> None:
+    def add(self, layout: Layout, row: Buffer) -> None:
         self._room -= layout.size
         if self._room >= 0:
-            if not self._runs or self._runs[-1][0] is not layout:
-                self._runs.append([layout, 0, bytearray()])
+            if not self._runs or self._runs[-1].layout is not layout:
+                self._runs.append(_Run(layout))
                 self._room -= _RUN_COST_BYTES
             run = self._runs[-1]
-            run[1] += 1
-            run[2] += row
+            run.count += 1
+            run.rows += row
 
-    def save(self, folder: str, init: Any, error: Exception, allows_infinity: bool) -> Path:
-        record = {
-            "format": FORMAT,
-            "seed": self.seed,
-            "options": self.options,
-            "init": init,
-            "error": str(error),
-            "actions": [(layout.form, count, bytes(rows)) for layout, count, rows in self._runs],
-            "allows_infinity": allows_infinity,
-            "is_whole": self._room >= 0,
-        }
+    def save(self, folder: str, init: dict | None, error: Exception, allows_infinity: bool) -> Path:
+        """Writes a fault file into that folder."""
+        record = FaultRecord(
+            format=FORMAT,
+            seed=self.seed,
+            options=self.options,
+            init=init,
+            error=str(error),
+            actions=[(run.layout.form, run.count, bytes(run.rows)) for run in self._runs],
+            allows_infinity=allows_infinity,
+            is_whole=self._room >= 0,
+        )
         path = Path(folder).expanduser() / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}-seed{self.seed}.fault"
         path.parent.mkdir(parents=True, exist_ok=True)
         path.touch(0o600, exist_ok=False)  # `init` may hold a secret.
@@ -57,16 +84,18 @@ class ActionLog:
         return path
 
 
-def load_fault(path: str) -> dict[str, Any]:
+def load_fault(path: str) -> FaultRecord:
+    """Reads a fault file, or raises a ConfigError."""
     try:
         record = unpack_value(Value.FromString(read_file(path, "fault file")))
     except (DecodeError, ProtocolError):
         record = None
     if not isinstance(record, dict) or record.get("format") != FORMAT:
         raise ConfigError(f"{path} is not a fault file of this version of remote-sim")
-    return record
+    return cast(FaultRecord, record)
 
 
-def recorded_actions(record: dict[str, Any]) -> Iterator[Any]:
+def recorded_actions(record: FaultRecord) -> Iterator[object]:
+    """The record's actions, in order."""
     for form, count, rows in record["actions"]:
         yield from Rows.parse(form, rows, count).values()

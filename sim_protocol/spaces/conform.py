@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from functools import singledispatch
-from typing import Any, NoReturn
+from typing import NoReturn
+from weakref import WeakSet
 
 import numpy as np
-from gymnasium import spaces
+from gymnasium import Space, spaces
+from numpy.typing import DTypeLike
 
 from sim_protocol.errors import InvalidValueError
-from sim_protocol.spaces import Spaces
+from sim_protocol.spaces.codec import Spaces
+from sim_protocol.spaces.walk import inside, map_value
 from sim_protocol.values.layout import Layout
 from sim_protocol.values.rows import Rows
 
@@ -21,21 +24,31 @@ class Conformance:
 
     def __init__(self, of: Spaces) -> None:
         self._spaces = of
-        # Plain objects, so that a cached layout keeps no spaces alive.
-        self._action_mark, self._result_mark = object(), object()
+        self._passed_actions: WeakSet[Layout] = WeakSet()
+        self._passed_results: WeakSet[Layout] = WeakSet()
+        # The usual case, which is quicker to look up.
+        self.latest_action: Layout | None = None
+        self.latest_result: Layout | None = None
 
     def check_actions(self, rows: Rows) -> None:
-        if rows.layout.notes.get("action") is not self._action_mark:
+        """Raises an InvalidValueError if the actions do not fit the action space."""
+        if rows.layout is not self.latest_action and rows.layout not in self._passed_actions:
             self._check(self._spaces.action, rows.take([0]).values()[0], "action")
-            rows.layout.notes["action"] = self._action_mark
+            self._passed_actions.add(rows.layout)
+        self.latest_action = rows.layout
 
     def has_passed(self, result: Layout) -> bool:
-        return result.notes.get("result") is self._result_mark
+        """Whether results of this layout are known to fit."""
+        return result is self.latest_result or result in self._passed_results
 
     def check_results(self, rows: Rows) -> None:
-        if self.has_passed(rows.layout):
-            return
-        result = rows.take([0]).values()[0]
+        """Raises an InvalidValueError if the rows are not results with observations of the space."""
+        if not self.has_passed(rows.layout):
+            self._check_result(rows.take([0]).values()[0])
+            self._passed_results.add(rows.layout)
+        self.latest_result = rows.layout
+
+    def _check_result(self, result: object) -> None:
         if not isinstance(result, tuple) or len(result) != 5:
             _refuse("result", "a tuple of observation, reward, terminated, truncated and info", result)
         self._check(self._spaces.observation, result[0], "observation")
@@ -46,10 +59,9 @@ class Conformance:
                 _refuse(name, "a dict keyed by agent", part)
         if result[4] is not None and not isinstance(result[4], dict):
             _refuse("info", "a dict", result[4])
-        rows.layout.notes["result"] = self._result_mark
 
-    def _check(self, space: Any, value: Any, path: str) -> None:
-        if not self._spaces.multi_agent:
+    def _check(self, space: Space, value: object, path: str) -> None:
+        if not (self._spaces.multi_agent and isinstance(space, spaces.Dict)):
             return check(space, value, path)
         if not isinstance(value, dict):
             _refuse(path, "a dict keyed by agent", value)
@@ -59,16 +71,12 @@ class Conformance:
             check(space[agent], item, inside(path, agent))
 
 
-def inside(path: str, key: Any) -> str:
-    return f'{path}["{key}"]' if isinstance(key, str) else f"{path}[{key}]"
-
-
-def _refuse(path: str, expected: str, value: Any) -> NoReturn:
+def _refuse(path: str, expected: str, value: object) -> NoReturn:
     length = f" of {len(value)}" if isinstance(value, (tuple, list)) else ""
     raise InvalidValueError(f"{path}: expected {expected}, got {type(value).__name__}{length}")
 
 
-def _as_numbers(value: Any, path: str) -> Any:
+def _as_numbers(value: object, path: str) -> np.ndarray:
     try:
         array = np.asarray(value)
     except ValueError:
@@ -79,8 +87,11 @@ def _as_numbers(value: Any, path: str) -> Any:
 
 
 @singledispatch
-def check(space: Any, value: Any, path: str) -> None:
-    """Graphs and a simulator's own kinds of space take any value."""
+def check(space: Space, value: object, path: str) -> None:
+    """Raises an InvalidValueError, with the path to the leaf, if a value lacks the structure of its space.
+
+    Graphs and a simulator's own kinds of space take any value.
+    """
     if isinstance(space, ARRAY_SPACES):
         shape = _as_numbers(value, path).shape
         if shape != space.shape:
@@ -88,7 +99,7 @@ def check(space: Any, value: Any, path: str) -> None:
 
 
 @check.register(spaces.Dict)
-def _check_dict(space: Any, value: Any, path: str) -> None:
+def _check_dict(space: spaces.Dict, value: object, path: str) -> None:
     if not isinstance(value, dict):
         _refuse(path, "a dict", value)
     for key, member in space.spaces.items():
@@ -98,22 +109,21 @@ def _check_dict(space: Any, value: Any, path: str) -> None:
 
 
 @check.register(spaces.Tuple)
-def _check_tuple(space: Any, value: Any, path: str) -> None:
-    is_sequence = isinstance(value, (tuple, list)) or (isinstance(value, np.ndarray) and value.ndim)
-    if not is_sequence or len(value) != len(space.spaces):
+def _check_tuple(space: spaces.Tuple, value: object, path: str) -> None:
+    if not isinstance(value, (tuple, list, np.ndarray)) or getattr(value, "ndim", 1) == 0 or len(value) != len(space):
         _refuse(path, f"a tuple of {len(space.spaces)}", value)
     for index, (member, item) in enumerate(zip(space.spaces, value)):
         check(member, item, inside(path, index))
 
 
 @check.register(spaces.Text)
-def _check_text(space: Any, value: Any, path: str) -> None:
+def _check_text(space: spaces.Text, value: object, path: str) -> None:
     if not isinstance(value, str):
         _refuse(path, "a str", value)
 
 
 @check.register(spaces.Sequence)
-def _check_sequence(space: Any, value: Any, path: str) -> None:
+def _check_sequence(space: spaces.Sequence, value: object, path: str) -> None:
     if not space.stack:
         if not isinstance(value, (tuple, list, np.ndarray)):
             _refuse(path, "a tuple", value)
@@ -121,7 +131,7 @@ def _check_sequence(space: Any, value: Any, path: str) -> None:
             check(space.feature_space, item, inside(path, index))
 
 
-def cast_array(array: Any, dtype: Any, path: str) -> Any:
+def cast_array(array: np.ndarray, dtype: DTypeLike | None, path: str) -> np.ndarray:
     """Converts to a space's dtype. Floats may round; integers may not change."""
     if array.dtype == dtype:
         return array
@@ -132,13 +142,13 @@ def cast_array(array: Any, dtype: Any, path: str) -> Any:
     return cast
 
 
-def own_form(space: Any, value: Any, path: str) -> Any:
+def own_form(space: Space, value: object, path: str) -> object:
     """The checked value in exactly its space's types, for servers that take no other form."""
-    if isinstance(space, ARRAY_SPACES):
-        array = cast_array(np.asarray(value), space.dtype, path)
-        return array[()] if isinstance(space, spaces.Discrete) else array
-    if isinstance(space, spaces.Dict):
-        return {k: own_form(s, value[k], inside(path, k)) for k, s in space.spaces.items() if k in value}
-    if isinstance(space, spaces.Tuple):
-        return tuple(own_form(s, value[i], inside(path, i)) for i, s in enumerate(space.spaces))
-    return value
+    return map_value(_own_leaf, space, value, path)
+
+
+def _own_leaf(space: Space, value: object, path: str) -> object:
+    if not isinstance(space, ARRAY_SPACES):
+        return value
+    array = cast_array(np.asarray(value), space.dtype, path)
+    return array[()] if isinstance(space, spaces.Discrete) else array

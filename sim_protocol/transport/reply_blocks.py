@@ -7,7 +7,7 @@ framed here, and a server can pass its workers' replies on without parsing them.
 
 from __future__ import annotations
 
-from typing import Any
+from typing import NamedTuple
 
 import lz4.block
 from google.protobuf.message import DecodeError
@@ -15,7 +15,7 @@ from google.protobuf.message import DecodeError
 from sim_protocol.errors import ProtocolError
 from sim_protocol.limits import MAX_MESSAGE_BYTES
 from sim_protocol.v1.simulator_pb2 import Reply, Results
-from sim_protocol.values.flatten import LENT_BYTES
+from sim_protocol.values.flatten import LENT_BYTES, Buffer, Chunks
 from sim_protocol.values.layout import parse_layout
 from sim_protocol.values.rows import Rows
 
@@ -23,7 +23,17 @@ _LENGTH_DELIMITED = 2
 _ROWS_TAG = Reply.ROWS_FIELD_NUMBER << 3 | _LENGTH_DELIMITED
 
 
+class ParsedReply(NamedTuple):
+    """A reply, and a block of rows for each of its results."""
+
+    reply: Reply
+    blocks: Chunks
+
+
 def block_header(size: int) -> bytes:
+    """What goes before a block of that size, to make it an entry of `Reply.rows`."""
+    if size <= 0x7F:
+        return bytes((_ROWS_TAG, size))
     header = [_ROWS_TAG]
     while size > 0x7F:
         header.append(size & 0x7F | 0x80)
@@ -31,24 +41,28 @@ def block_header(size: int) -> bytes:
     return bytes([*header, size])
 
 
-def parse_reply(data: bytes) -> tuple[Reply, list[Any]]:
+def parse_reply(data: Buffer) -> ParsedReply:
     """The reply and its blocks, which are views of `data` if it is large."""
     blocks, rest = _lift_blocks(data) if len(data) >= LENT_BYTES else ([], data)
     try:
-        reply = Reply.FromString(rest)
+        reply = Reply.FromString(bytes(rest))
     except (DecodeError, UnicodeError) as error:
         raise ProtocolError(f"a reply is unreadable: {error}") from None
     blocks.extend(reply.rows)
     if len(blocks) != len(reply.results):
         raise ProtocolError(f"a reply has {len(reply.results)} results but {len(blocks)} blocks of rows")
-    return reply, blocks
+    return ParsedReply(reply, blocks)
 
 
-def _lift_blocks(data: bytes) -> tuple[list[Any], bytes]:
-    view, blocks, rest, at = memoryview(data), [], [], 0
+def _lift_blocks(data: Buffer) -> tuple[Chunks, Buffer]:
+    view = memoryview(data)
+    blocks: Chunks = []
+    rest = []
+    at = 0
     # Stops at anything but a short tag with a length, and leaves the remainder to protobuf.
     while at < len(data) and data[at] & 0x87 == _LENGTH_DELIMITED:
-        size, start = 0, at + 1
+        size = 0
+        start = at + 1
         for shift, byte in enumerate(data[start : start + 5]):
             size |= (byte & 0x7F) << 7 * shift
             start += 1
@@ -65,14 +79,14 @@ def _lift_blocks(data: bytes) -> tuple[list[Any], bytes]:
 
 
 def compress(block: bytes) -> bytes:
+    """A block as `Results.lz4` says."""
     return lz4.block.compress(block, store_size=False)
 
 
-def read_results(results: Results, block: Any, count: int, region: memoryview | None) -> Rows:
-    if results.HasField("region_offset"):
-        if region is None:
-            raise ProtocolError("results point into a region that was not mapped")
-        block = region[results.region_offset :][: parse_layout(results.form).size]
+def read_results(results: Results, block: Buffer, count: int, region: memoryview | None) -> Rows:
+    """The rows of `count` results, wherever and however they were sent. `region` starts at their `region_offset`."""
+    if region is not None:
+        block = region[: parse_layout(results.form).size]
     elif results.lz4:
         size = parse_layout(results.form).size * count
         if size > MAX_MESSAGE_BYTES:

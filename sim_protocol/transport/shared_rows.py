@@ -1,7 +1,8 @@
-"""Shared memory for an instance's large rows, when its client is on the same Linux machine.
+"""Shared memory for large rows, between a client and the workers on its own Linux machine.
 
-gRPC copies a camera frame six times on its way. From a region, the client copies it once. A region
-has two halves that are written in turn, so a row stays whole until the next but one.
+The client owns one block, with a region for each of its slots. A worker writes each row there once,
+and sends only where it starts. A region has two halves that are written in turn, so a row stays
+whole until the next but one.
 """
 
 from __future__ import annotations
@@ -12,36 +13,81 @@ import os
 import re
 import secrets
 import sys
-from typing import Any
+import weakref
 
-from gymnasium import spaces
+from gymnasium import Space, spaces
 
+from sim_protocol.spaces.walk import leaves_of
 from sim_protocol.v1 import simulator_pb2 as pb
-from sim_protocol.values.flatten import LENT_BYTES
+from sim_protocol.values.flatten import LENT_BYTES, Chunks
+
+if sys.platform == "linux":
+    import fcntl
 
 _NAME = "remote-sim-rows-"
 
 
-class Region:
-    """The worker's side."""
+class SharedBlock:
+    """The client's side. Pages that no row has touched cost no memory."""
 
-    def __init__(self, half_bytes: int) -> None:
-        import fcntl
-
-        key, self._half_bytes, self._offset = secrets.token_hex(16), half_bytes, 0
-        self._descriptor = os.memfd_create(_NAME + key, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-        os.ftruncate(self._descriptor, 2 * half_bytes)
+    def __init__(self, regions: int, half_bytes: int) -> None:
+        self.regions = regions
+        self._half_bytes = half_bytes
+        self._key = secrets.token_hex(16)
+        self._descriptor = os.memfd_create(_NAME + self._key, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        weakref.finalize(self, os.close, self._descriptor)
+        os.ftruncate(self._descriptor, regions * 2 * half_bytes)
         fcntl.fcntl(self._descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
-        self._memory = mmap.mmap(self._descriptor, 2 * half_bytes)
-        self.offer = pb.Region(path=f"/proc/{os.getpid()}/fd/{self._descriptor}", key=key)
+        self._memory = memoryview(mmap.mmap(self._descriptor, 0))
 
     @classmethod
-    def for_space(cls, space: Any) -> Region | None:
-        size = _bytes_in(space)
-        # With room for an info, or for wider types than the space's. Untouched pages cost nothing.
-        return cls(8 * size) if size >= LENT_BYTES and hasattr(os, "memfd_create") else None
+    def for_space(cls, space: Space, regions: int) -> SharedBlock | None:
+        """A block for observations of that space, or None if they are small or there can be none."""
+        size = sum(leaf.low.nbytes for leaf in leaves_of(space) if isinstance(leaf, spaces.Box))
+        if size < LENT_BYTES or sys.platform != "linux":
+            return None
+        # With room for an info, or for wider types than the space's.
+        pages = (2 * size + LENT_BYTES) // mmap.ALLOCATIONGRANULARITY
+        with contextlib.suppress(OSError):
+            return cls(regions, pages * mmap.ALLOCATIONGRANULARITY)
+        return None
 
-    def write(self, chunks: list[Any], size: int) -> int | None:
+    def offer(self, index: int) -> pb.Region:
+        """What a worker needs to map one region."""
+        path = f"/proc/{os.getpid()}/fd/{self._descriptor}"
+        return pb.Region(path=path, key=self._key, offset=index * 2 * self._half_bytes, half_bytes=self._half_bytes)
+
+    def region(self, index: int) -> memoryview:
+        """One region's memory."""
+        return self._memory[index * 2 * self._half_bytes :][: 2 * self._half_bytes]
+
+
+class RegionWriter:
+    """The worker's side."""
+
+    def __init__(self, memory: mmap.mmap, starts_in_second_half: bool) -> None:
+        self._memory = memory
+        self._half_bytes = len(memory) // 2
+        self._offset = 0 if starts_in_second_half else self._half_bytes  # of the row before
+
+    @classmethod
+    def open(cls, offer: pb.Region) -> RegionWriter | None:
+        """Maps the region. None if the client is in another container, or is another user's."""
+        if sys.platform != "linux" or not re.fullmatch(r"/proc/\d+/fd/\d+", offer.path):
+            return None
+        # The name keeps a client from pointing at any other file. The seal keeps it from being cut short.
+        name = f"/memfd:{_NAME}{offer.key} (deleted)"
+        with contextlib.suppress(OSError, ValueError, OverflowError):
+            if os.readlink(offer.path) != name:
+                return None
+            with open(offer.path, "r+b") as file:
+                is_same = os.readlink(f"/proc/self/fd/{file.fileno()}") == name
+                if is_same and fcntl.fcntl(file, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK and offer.half_bytes:
+                    memory = mmap.mmap(file.fileno(), 2 * offer.half_bytes, offset=offer.offset)
+                    return cls(memory, offer.starts_in_second_half)
+        return None
+
+    def write(self, chunks: Chunks, size: int) -> int | None:
         """Returns where the row starts, or None if it does not fit."""
         if size > self._half_bytes:
             return None
@@ -53,25 +99,3 @@ class Region:
 
     def close(self) -> None:
         self._memory.close()
-        os.close(self._descriptor)
-
-
-def map_region(offer: pb.Region) -> memoryview | None:
-    """The client's side. None if the server is in a container, or is another user's."""
-    if sys.platform != "linux" or not re.fullmatch(r"/proc/\d+/fd/\d+", offer.path):
-        return None
-    import fcntl
-
-    with contextlib.suppress(OSError, ValueError):
-        # The name keeps a server from pointing at any other file. The seal keeps it from being cut short.
-        if os.readlink(offer.path) == f"/memfd:{_NAME}{offer.key} (deleted)":
-            with open(offer.path, "rb") as file:
-                if fcntl.fcntl(file, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK:
-                    return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-    return None
-
-
-def _bytes_in(space: Any) -> int:
-    if isinstance(space, (spaces.Dict, spaces.Tuple)):
-        return sum(map(_bytes_in, space.spaces.values() if isinstance(space, spaces.Dict) else space.spaces))
-    return int(space.low.nbytes) if isinstance(space, spaces.Box) else 0

@@ -36,6 +36,16 @@ class Claim(_message.Message):
     wanted: int
     def __init__(self, client: _Optional[str] = ..., wanted: _Optional[int] = ..., priority: bool = ...) -> None: ...
 
+class DataPort(_message.Message):
+    __slots__ = ["key", "port", "ticket"]
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    PORT_FIELD_NUMBER: _ClassVar[int]
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    key: str
+    port: int
+    ticket: bytes
+    def __init__(self, port: _Optional[int] = ..., key: _Optional[str] = ..., ticket: _Optional[bytes] = ...) -> None: ...
+
 class Description(_message.Message):
     __slots__ = ["has_action_masks", "load", "max_episode_steps", "metadata", "name", "per_process", "process_memory_bytes", "protocol_version", "recycle_after", "render_mode", "spaces", "takes_any_form"]
     HAS_ACTION_MASKS_FIELD_NUMBER: _ClassVar[int]
@@ -65,7 +75,7 @@ class Description(_message.Message):
     def __init__(self, protocol_version: _Optional[int] = ..., name: _Optional[str] = ..., spaces: _Optional[_Union[Spaces, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., takes_any_form: bool = ..., metadata: _Optional[_Union[Value, _Mapping]] = ..., render_mode: _Optional[str] = ..., max_episode_steps: _Optional[int] = ..., recycle_after: _Optional[int] = ..., process_memory_bytes: _Optional[int] = ..., per_process: _Optional[int] = ..., has_action_masks: bool = ...) -> None: ...
 
 class Failure(_message.Message):
-    __slots__ = ["cause", "in_lane_step", "instance", "message"]
+    __slots__ = ["cause", "instance", "message"]
     class Cause(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = []
     CANNOT_START: Failure.Cause
@@ -74,15 +84,13 @@ class Failure(_message.Message):
     FULL: Failure.Cause
     INSTANCE_FIELD_NUMBER: _ClassVar[int]
     INVALID: Failure.Cause
-    IN_LANE_STEP_FIELD_NUMBER: _ClassVar[int]
     LOST: Failure.Cause
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
     RAISED: Failure.Cause
     cause: Failure.Cause
-    in_lane_step: bool
     instance: int
     message: str
-    def __init__(self, instance: _Optional[int] = ..., cause: _Optional[_Union[Failure.Cause, str]] = ..., message: _Optional[str] = ..., in_lane_step: bool = ...) -> None: ...
+    def __init__(self, instance: _Optional[int] = ..., cause: _Optional[_Union[Failure.Cause, str]] = ..., message: _Optional[str] = ...) -> None: ...
 
 class Form(_message.Message):
     __slots__ = ["dtype", "items", "keys", "kind", "length", "shape"]
@@ -116,7 +124,7 @@ class Form(_message.Message):
     def __init__(self, kind: _Optional[_Union[Form.Kind, str]] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., length: _Optional[int] = ..., items: _Optional[_Iterable[_Union[Form, _Mapping]]] = ..., keys: _Optional[_Iterable[_Union[Key, _Mapping]]] = ...) -> None: ...
 
 class Heartbeat(_message.Message):
-    __slots__ = ["claims", "held", "idle_seconds", "load", "port", "unclaimed"]
+    __slots__ = ["claims", "data_port", "held", "idle_seconds", "load", "port", "running_seconds", "tracks_calls", "unclaimed"]
     class IdleSecondsEntry(_message.Message):
         __slots__ = ["key", "value"]
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -124,19 +132,32 @@ class Heartbeat(_message.Message):
         key: int
         value: float
         def __init__(self, key: _Optional[int] = ..., value: _Optional[float] = ...) -> None: ...
+    class RunningSecondsEntry(_message.Message):
+        __slots__ = ["key", "value"]
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: float
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[float] = ...) -> None: ...
     CLAIMS_FIELD_NUMBER: _ClassVar[int]
+    DATA_PORT_FIELD_NUMBER: _ClassVar[int]
     HELD_FIELD_NUMBER: _ClassVar[int]
     IDLE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     LOAD_FIELD_NUMBER: _ClassVar[int]
     PORT_FIELD_NUMBER: _ClassVar[int]
+    RUNNING_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    TRACKS_CALLS_FIELD_NUMBER: _ClassVar[int]
     UNCLAIMED_FIELD_NUMBER: _ClassVar[int]
     claims: _containers.RepeatedCompositeFieldContainer[Claim]
+    data_port: DataPort
     held: int
     idle_seconds: _containers.ScalarMap[int, float]
     load: Load
     port: int
+    running_seconds: _containers.ScalarMap[int, float]
+    tracks_calls: bool
     unclaimed: int
-    def __init__(self, load: _Optional[_Union[Load, _Mapping]] = ..., held: _Optional[int] = ..., idle_seconds: _Optional[_Mapping[int, float]] = ..., claims: _Optional[_Iterable[_Union[Claim, _Mapping]]] = ..., unclaimed: _Optional[int] = ..., port: _Optional[int] = ...) -> None: ...
+    def __init__(self, load: _Optional[_Union[Load, _Mapping]] = ..., held: _Optional[int] = ..., idle_seconds: _Optional[_Mapping[int, float]] = ..., claims: _Optional[_Iterable[_Union[Claim, _Mapping]]] = ..., unclaimed: _Optional[int] = ..., port: _Optional[int] = ..., data_port: _Optional[_Union[DataPort, _Mapping]] = ..., running_seconds: _Optional[_Mapping[int, float]] = ..., tracks_calls: bool = ...) -> None: ...
 
 class Key(_message.Message):
     __slots__ = ["name", "number"]
@@ -157,45 +178,54 @@ class Load(_message.Message):
     def __init__(self, capacity: _Optional[int] = ..., used: _Optional[int] = ..., draining: bool = ...) -> None: ...
 
 class Open(_message.Message):
-    __slots__ = ["accepts_lz4", "global_seed", "instance", "setup", "wants_lane", "wants_masks"]
+    __slots__ = ["accepts_lz4", "global_seed", "instance", "region", "setup", "wants_masks", "wants_ticket"]
     ACCEPTS_LZ4_FIELD_NUMBER: _ClassVar[int]
     GLOBAL_SEED_FIELD_NUMBER: _ClassVar[int]
     INSTANCE_FIELD_NUMBER: _ClassVar[int]
+    REGION_FIELD_NUMBER: _ClassVar[int]
     SETUP_FIELD_NUMBER: _ClassVar[int]
-    WANTS_LANE_FIELD_NUMBER: _ClassVar[int]
     WANTS_MASKS_FIELD_NUMBER: _ClassVar[int]
+    WANTS_TICKET_FIELD_NUMBER: _ClassVar[int]
     accepts_lz4: bool
     global_seed: int
     instance: int
+    region: Region
     setup: Setup
-    wants_lane: bool
     wants_masks: bool
-    def __init__(self, instance: _Optional[int] = ..., setup: _Optional[_Union[Setup, _Mapping]] = ..., accepts_lz4: bool = ..., wants_lane: bool = ..., wants_masks: bool = ..., global_seed: _Optional[int] = ...) -> None: ...
+    wants_ticket: bool
+    def __init__(self, instance: _Optional[int] = ..., setup: _Optional[_Union[Setup, _Mapping]] = ..., accepts_lz4: bool = ..., wants_masks: bool = ..., global_seed: _Optional[int] = ..., region: _Optional[_Union[Region, _Mapping]] = ..., wants_ticket: bool = ...) -> None: ...
 
 class Opened(_message.Message):
-    __slots__ = ["description", "instance", "lane", "region"]
+    __slots__ = ["description", "instance", "ticket", "worker"]
     DESCRIPTION_FIELD_NUMBER: _ClassVar[int]
     INSTANCE_FIELD_NUMBER: _ClassVar[int]
-    LANE_FIELD_NUMBER: _ClassVar[int]
-    REGION_FIELD_NUMBER: _ClassVar[int]
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    WORKER_FIELD_NUMBER: _ClassVar[int]
     description: Description
     instance: int
-    lane: str
-    region: Region
-    def __init__(self, instance: _Optional[int] = ..., description: _Optional[_Union[Description, _Mapping]] = ..., region: _Optional[_Union[Region, _Mapping]] = ..., lane: _Optional[str] = ...) -> None: ...
+    ticket: bytes
+    worker: int
+    def __init__(self, instance: _Optional[int] = ..., description: _Optional[_Union[Description, _Mapping]] = ..., worker: _Optional[int] = ..., ticket: _Optional[bytes] = ...) -> None: ...
 
 class Region(_message.Message):
-    __slots__ = ["key", "path"]
+    __slots__ = ["half_bytes", "key", "offset", "path", "starts_in_second_half"]
+    HALF_BYTES_FIELD_NUMBER: _ClassVar[int]
     KEY_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
     PATH_FIELD_NUMBER: _ClassVar[int]
+    STARTS_IN_SECOND_HALF_FIELD_NUMBER: _ClassVar[int]
+    half_bytes: int
     key: str
+    offset: int
     path: str
-    def __init__(self, path: _Optional[str] = ..., key: _Optional[str] = ...) -> None: ...
+    starts_in_second_half: bool
+    def __init__(self, path: _Optional[str] = ..., key: _Optional[str] = ..., offset: _Optional[int] = ..., half_bytes: _Optional[int] = ..., starts_in_second_half: bool = ...) -> None: ...
 
 class Reply(_message.Message):
-    __slots__ = ["answers", "closed", "failures", "heartbeat", "notices", "opened", "results", "rows"]
+    __slots__ = ["answers", "closed", "ended_workers", "failures", "heartbeat", "notices", "opened", "results", "rows"]
     ANSWERS_FIELD_NUMBER: _ClassVar[int]
     CLOSED_FIELD_NUMBER: _ClassVar[int]
+    ENDED_WORKERS_FIELD_NUMBER: _ClassVar[int]
     FAILURES_FIELD_NUMBER: _ClassVar[int]
     HEARTBEAT_FIELD_NUMBER: _ClassVar[int]
     NOTICES_FIELD_NUMBER: _ClassVar[int]
@@ -204,13 +234,14 @@ class Reply(_message.Message):
     ROWS_FIELD_NUMBER: _ClassVar[int]
     answers: _containers.RepeatedCompositeFieldContainer[Answer]
     closed: _containers.RepeatedScalarFieldContainer[int]
+    ended_workers: _containers.RepeatedScalarFieldContainer[int]
     failures: _containers.RepeatedCompositeFieldContainer[Failure]
     heartbeat: Heartbeat
     notices: _containers.RepeatedScalarFieldContainer[str]
     opened: _containers.RepeatedCompositeFieldContainer[Opened]
     results: _containers.RepeatedCompositeFieldContainer[Results]
     rows: _containers.RepeatedScalarFieldContainer[bytes]
-    def __init__(self, rows: _Optional[_Iterable[bytes]] = ..., results: _Optional[_Iterable[_Union[Results, _Mapping]]] = ..., opened: _Optional[_Iterable[_Union[Opened, _Mapping]]] = ..., answers: _Optional[_Iterable[_Union[Answer, _Mapping]]] = ..., failures: _Optional[_Iterable[_Union[Failure, _Mapping]]] = ..., closed: _Optional[_Iterable[int]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., notices: _Optional[_Iterable[str]] = ...) -> None: ...
+    def __init__(self, rows: _Optional[_Iterable[bytes]] = ..., results: _Optional[_Iterable[_Union[Results, _Mapping]]] = ..., opened: _Optional[_Iterable[_Union[Opened, _Mapping]]] = ..., answers: _Optional[_Iterable[_Union[Answer, _Mapping]]] = ..., failures: _Optional[_Iterable[_Union[Failure, _Mapping]]] = ..., closed: _Optional[_Iterable[int]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., notices: _Optional[_Iterable[str]] = ..., ended_workers: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Request(_message.Message):
     __slots__ = ["calls", "claim", "closes", "kills", "opens", "resets", "steps"]
@@ -231,21 +262,20 @@ class Request(_message.Message):
     def __init__(self, closes: _Optional[_Iterable[int]] = ..., kills: _Optional[_Iterable[int]] = ..., opens: _Optional[_Iterable[_Union[Open, _Mapping]]] = ..., resets: _Optional[_Iterable[_Union[Reset, _Mapping]]] = ..., steps: _Optional[_Iterable[_Union[Steps, _Mapping]]] = ..., calls: _Optional[_Iterable[_Union[Call, _Mapping]]] = ..., claim: _Optional[_Union[Claim, _Mapping]] = ...) -> None: ...
 
 class Reset(_message.Message):
-    __slots__ = ["has_region", "instance", "options", "seed"]
-    HAS_REGION_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ["instance", "options", "seed"]
     INSTANCE_FIELD_NUMBER: _ClassVar[int]
     OPTIONS_FIELD_NUMBER: _ClassVar[int]
     SEED_FIELD_NUMBER: _ClassVar[int]
-    has_region: bool
     instance: int
     options: Value
     seed: int
-    def __init__(self, instance: _Optional[int] = ..., seed: _Optional[int] = ..., options: _Optional[_Union[Value, _Mapping]] = ..., has_region: bool = ...) -> None: ...
+    def __init__(self, instance: _Optional[int] = ..., seed: _Optional[int] = ..., options: _Optional[_Union[Value, _Mapping]] = ...) -> None: ...
 
 class Results(_message.Message):
-    __slots__ = ["cpu_seconds", "form", "instances", "lz4", "region_offset", "reset", "seconds"]
+    __slots__ = ["cpu_seconds", "form", "has_written", "instances", "lz4", "region_offset", "reset", "seconds"]
     CPU_SECONDS_FIELD_NUMBER: _ClassVar[int]
     FORM_FIELD_NUMBER: _ClassVar[int]
+    HAS_WRITTEN_FIELD_NUMBER: _ClassVar[int]
     INSTANCES_FIELD_NUMBER: _ClassVar[int]
     LZ4_FIELD_NUMBER: _ClassVar[int]
     REGION_OFFSET_FIELD_NUMBER: _ClassVar[int]
@@ -253,22 +283,21 @@ class Results(_message.Message):
     SECONDS_FIELD_NUMBER: _ClassVar[int]
     cpu_seconds: float
     form: bytes
+    has_written: bool
     instances: _containers.RepeatedScalarFieldContainer[int]
     lz4: bool
     region_offset: int
     reset: bool
     seconds: _containers.RepeatedScalarFieldContainer[float]
-    def __init__(self, instances: _Optional[_Iterable[int]] = ..., form: _Optional[bytes] = ..., reset: bool = ..., seconds: _Optional[_Iterable[float]] = ..., lz4: bool = ..., cpu_seconds: _Optional[float] = ..., region_offset: _Optional[int] = ...) -> None: ...
+    def __init__(self, instances: _Optional[_Iterable[int]] = ..., form: _Optional[bytes] = ..., reset: bool = ..., seconds: _Optional[_Iterable[float]] = ..., lz4: bool = ..., cpu_seconds: _Optional[float] = ..., region_offset: _Optional[int] = ..., has_written: bool = ...) -> None: ...
 
 class Setup(_message.Message):
-    __slots__ = ["hang_timeout_s", "init", "render_mode"]
-    HANG_TIMEOUT_S_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ["init", "render_mode"]
     INIT_FIELD_NUMBER: _ClassVar[int]
     RENDER_MODE_FIELD_NUMBER: _ClassVar[int]
-    hang_timeout_s: float
     init: Value
     render_mode: str
-    def __init__(self, init: _Optional[_Union[Value, _Mapping]] = ..., render_mode: _Optional[str] = ..., hang_timeout_s: _Optional[float] = ...) -> None: ...
+    def __init__(self, init: _Optional[_Union[Value, _Mapping]] = ..., render_mode: _Optional[str] = ...) -> None: ...
 
 class Space(_message.Message):
     __slots__ = ["box", "dict", "discrete", "graph", "multi_binary", "multi_discrete", "one_of", "opaque", "sequence", "text", "tuple"]

@@ -1,4 +1,4 @@
-"""One thread that looks in on every worker in turn. A thread for each would cost far more in wake-ups."""
+"""One thread that looks at every worker in turn. A thread for each would cost far more in wake-ups."""
 
 from __future__ import annotations
 
@@ -6,34 +6,57 @@ import contextlib
 import logging
 import threading
 import time
-from typing import Callable, Iterator
+from pathlib import Path
+from typing import Iterator
+
+from sim_protocol.resources import held_memory_bytes, shared_fate_limits
+from sim_server.processes.activity import Activity
 
 _ROUND_S = 0.5
+_MEMORY_ROUND_S = 0.05
+_FULL_SHARE = 0.92
 
 
 class WorkerMonitor:
-    def __init__(self) -> None:
-        self._looks: set[Callable[[], None]] = set()
-        self._looking = threading.Lock()
-        threading.Thread(target=self._go_round, daemon=True).start()
+    """Samples the activity of long calls, and stops a worker whose leak would get the whole pod killed."""
+
+    def __init__(self, root: Path = Path("/")) -> None:
+        self._watched: set[Activity] = set()
+        self._limits = shared_fate_limits(root)
+        threading.Thread(target=self._run, daemon=True).start()
 
     @contextlib.contextmanager
-    def calling(self, look: Callable[[], None]) -> Iterator[None]:
-        """Once the block is left, `look` neither runs nor will."""
-        self._looks.add(look)
+    def watching(self, activity: Activity) -> Iterator[None]:
+        self._watched.add(activity)
         try:
             yield
         finally:
-            with self._looking:
-                self._looks.remove(look)
+            self._watched.remove(activity)
 
-    def _go_round(self) -> None:
+    def _run(self) -> None:
+        sampled_at = 0.0
         while True:
-            time.sleep(_ROUND_S)
-            for look in self._looks.copy():
-                with self._looking:
-                    try:
-                        if look in self._looks:
-                            look()
-                    except Exception:
-                        logging.getLogger(__name__).exception("a worker could not be looked at")
+            time.sleep(_MEMORY_ROUND_S if self._limits else _ROUND_S)
+            try:
+                self._guard_memory()
+                if time.monotonic() >= sampled_at + _ROUND_S:
+                    sampled_at = time.monotonic()
+                    for activity in self._watched.copy():
+                        activity.sample(time.monotonic())
+            except Exception:
+                logging.getLogger(__name__).exception("the workers could not be looked at")
+
+    def _guard_memory(self) -> None:
+        for cgroup, limit in self._limits:
+            held = held_memory_bytes(cgroup)
+            workers = self._watched.copy() if held > _FULL_SHARE * limit else set()
+            if not workers or any(worker.why_killed for worker in workers):  # That one's memory is about to be free.
+                continue
+            sizes = {worker: worker.memory_bytes() for worker in workers}
+            largest = max(sizes, key=sizes.__getitem__)
+            # Otherwise something else fills the container, such as a trainer, and no kill would help.
+            if sum(sizes.values()) > held / 2:
+                largest.kill(
+                    f"was stopped at {sizes[largest] / 1e6:,.0f} MB, since its container was about to reach its limit "
+                    f"of {limit / 1e6:,.0f} MB. If it leaks, see --recycle-after"
+                )

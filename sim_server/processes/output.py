@@ -4,32 +4,44 @@ from __future__ import annotations
 
 import logging
 import os
+import time
 
 from sim_protocol.log_throttle import ThrottledLog
 
-_READ_BYTES = 8 << 10
-_FILE_BYTES = 1 << 20
+_READ_BYTES = 64 << 10
+_TAIL_BYTES = 4 << 10
+_LINE_BYTES = 1000
+_MOST_LINES_AT_ONCE = 100
+_PAUSE_S = 0.02
 
 
 class Output:
-    def __init__(self, path: str, name: str) -> None:
-        self._path, self._name, self._position = path, name, 0
+    """Reads a pipe, so that a talkative simulator needs no room on any disk."""
+
+    def __init__(self, pipe: int, name: str) -> None:
+        self._pipe = pipe
+        self._name = name
         self._log = ThrottledLog(logging.getLogger(__name__), logging.INFO, burst=50, period_s=30)
-        self.tail = ""
+        self._tail = b""
+
+    @property
+    def tail(self) -> str:
+        """The last few thousand characters."""
+        return self._tail.decode(errors="replace").rstrip()
 
     def follow(self) -> None:
-        try:
-            size = os.path.getsize(self._path)
-            if size == self._position:
-                return
-            with open(self._path, "r+b") as file:
-                file.seek(max(self._position, size - _READ_BYTES))
-                text = file.read(_READ_BYTES).decode(errors="replace")
-                self._position = file.tell()
-                if size > _FILE_BYTES:
-                    self._position = file.truncate(0)
-        except OSError:  # The worker has not opened it yet.
-            return
-        self.tail = (self.tail + text)[-_READ_BYTES // 2 :]
-        for line in text.splitlines():
-            self._log(f"{self._name}: {line[:1000]}")
+        """Runs until the pipe's last writer has gone."""
+        unfinished = b""
+        while data := os.read(self._pipe, _READ_BYTES):
+            self._tail = (self._tail + data[-_TAIL_BYTES:])[-_TAIL_BYTES:]
+            *lines, unfinished = (unfinished + data).replace(b"\r\n", b"\n").replace(b"\r", b"\n").split(b"\n")
+            unfinished = unfinished[:_LINE_BYTES]
+            self._show(lines[:_MOST_LINES_AT_ONCE])
+            if len(data) < _TAIL_BYTES:  # Otherwise each print would wake this thread.
+                time.sleep(_PAUSE_S)
+        self._show([unfinished])
+        os.close(self._pipe)
+
+    def _show(self, lines: list[bytes]) -> None:
+        for line in filter(None, lines):
+            self._log(f"{self._name}: {line[:_LINE_BYTES].decode(errors='replace')}")

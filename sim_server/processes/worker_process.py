@@ -1,180 +1,113 @@
-"""One worker process as the server sees it, from its start to the end of its process group."""
+"""One worker process as the server sees it."""
 
 from __future__ import annotations
 
 import contextlib
-import getpass
-import itertools
-import mmap
-import multiprocessing
-import os
-import shutil
+import json
+import pickle
 import signal
 import socket
-import sys
-import tempfile
 import threading
-import time
-from multiprocessing import connection, reduction
-from typing import Any, Callable
+from typing import IO, Callable
 
-from filelock import FileLock, Timeout
-
-from sim_server.channel import SHARED_BYTES, ServerEnd
-from sim_server.janitor import Janitor, signal_group
-from sim_server.options import Hosting
+from sim_server import platform
+from sim_server.control import ControlSocket, Kind
 from sim_server.processes.activity import Activity
-from sim_server.processes.monitor import WorkerMonitor
-from sim_server.processes.output import Output
-from sim_server.worker import main as worker
+from sim_server.processes.launcher import Launcher
+from sim_server.processes.supervisor import Ended, Started
+from sim_server.status_page import StatusPage
 
-CLOSE_S = 10.0
-TERMINATE_S = 3.0
-_BUSY_S = 0.5
-
-
-class Launcher:
-    """Forks workers from a process that has NumPy and Gymnasium loaded, and no gRPC threads.
-
-    The simulator's module is not preloaded: importing one often starts threads or takes a licence.
-    """
-
-    def __init__(self, hosting: Hosting) -> None:
-        self.hosting, self.janitor, self.patrol = hosting, Janitor(), WorkerMonitor()
-        self.context: Any = multiprocessing.get_context("forkserver" if sys.platform == "linux" else "spawn")
-        self.context.set_forkserver_preload([worker.__name__])
-        # multiprocessing polls every child on each start, which is not safe across threads.
-        self.lock = threading.Lock()
-        self._numbers: dict[int, FileLock] = {}
-        self._returned: list[int] = []
-        self._untried = itertools.count()
-        user = os.getuid() if sys.platform != "win32" else getpass.getuser()
-        self._number_folder = os.path.join(tempfile.gettempdir(), f"remote-sim.numbers.{user}")
-
-    def take_number(self) -> int:
-        """A low number that no worker on this machine has, since it may pick a port."""
-        os.makedirs(self._number_folder, 0o700, exist_ok=True)
-        if not self._numbers:
-            self._returned, self._untried = [], itertools.count()
-        # Numbers that other servers held are not tried again, or starting n workers would take n² tries.
-        while True:
-            number = self._returned.pop() if self._returned else next(self._untried)
-            lock = FileLock(os.path.join(self._number_folder, str(number)), thread_local=False)
-            with contextlib.suppress(Timeout):
-                lock.acquire(blocking=False)
-                self._numbers[number] = lock
-                return number
-
-    def return_number(self, number: int) -> None:
-        with self.lock:
-            self._numbers.pop(number).release()
-            self._returned.append(number)
+_LAUNCH_ATTEMPTS = 2
 
 
 class WorkerProcess:
-    """Its own thread does everything that may block, then calls `on_ended` with the reason."""
+    """Its own thread does everything that may block, then calls `on_exit` with how it ended."""
 
-    def __init__(self, launcher: Launcher, on_ended: Callable[[WorkerProcess, str], None]) -> None:
-        self._launcher, self._on_ended = launcher, on_ended
+    def __init__(self, launcher: Launcher, instances: int, on_exit: Callable[[WorkerProcess, str], None]) -> None:
+        """`instances` is how many the server expects to run in all."""
+        self._launcher = launcher
+        self._on_exit = on_exit
         self.name = "instance ?"
-        self.busy_since: float | None = None
-        self.idle_seconds = 0.0
-        self._ending = threading.Event()
-        self._was_busy = False
+        self.pid = 0
+        self.activity: Activity | None = None
+        self.is_ending = False
+        self._is_hung = False
+        self._supervisor: socket.socket | None = None
+        self._lock = threading.Lock()  # guards the three fields above
         with contextlib.ExitStack() as on_error:  # Any of these may run out of descriptors or threads.
-            ours, self._their_socket = map(on_error.enter_context, socket.socketpair())
-            self._shared_fd = os.memfd_create("replies") if hasattr(os, "memfd_create") else None
-            shared = None
-            if self._shared_fd is not None:
-                on_error.callback(os.close, self._shared_fd)
-                os.ftruncate(self._shared_fd, SHARED_BYTES)
-                shared = on_error.enter_context(mmap.mmap(self._shared_fd, SHARED_BYTES))
-            self.channel = ServerEnd(ours, shared)
-            threading.Thread(target=self._live, daemon=True).start()
+            ours, theirs = map(on_error.enter_context, socket.socketpair())
+            page_file = on_error.enter_context(platform.new_shared_file())
+            self.page = StatusPage.create(page_file.fileno(), launcher.hosting.per_process)
+            self.control = ControlSocket(ours)
+            self.control.tell(Kind.OPTIONS, pickle.dumps(launcher.options(instances)))
+            threading.Thread(target=self._live, args=(theirs, page_file), daemon=True).start()
             on_error.pop_all()
 
-    @property
-    def is_ending(self) -> bool:
-        return self._ending.is_set()
-
-    def end(self, *, is_busy: bool) -> None:
-        """Lets the worker close its simulators. A busy one gets only a moment before SIGTERM."""
-        self._was_busy = is_busy
+    def end(self, *, is_hung: bool = False) -> None:
+        """Has the worker close its simulators and exit. A hung one is interrupted for that."""
         with contextlib.suppress(OSError):
-            self.channel.socket.shutdown(socket.SHUT_WR)
-        self._ending.set()
+            self.control.socket.shutdown(socket.SHUT_WR)
+        with self._lock:
+            if not self.is_ending:
+                self.is_ending = True
+                self._is_hung = is_hung
+                self._tell_supervisor()
 
-    def _live(self) -> None:
-        with contextlib.ExitStack() as cleanup:
+    def _tell_supervisor(self) -> None:
+        if self._supervisor and self.is_ending:
+            with contextlib.suppress(OSError):
+                self._supervisor.sendall(b"!" if self._is_hung else b"")
+                self._supervisor.shutdown(socket.SHUT_WR)
+
+    def _live(self, control: socket.socket, page_file: IO[bytes]) -> None:
+        with control, page_file:
             try:
-                reason = self._run(cleanup)
+                ending = self._run(control, page_file)
             except Exception as error:
-                reason = f"could not be run: {error!r}"
-        self._on_ended(self, reason)
+                self._launcher.failures_in_a_row += 1
+                ending = f"could not be run: {error}"
+        self._on_exit(self, ending)
 
-    def _run(self, cleanup: contextlib.ExitStack) -> str:
-        launcher = self._launcher
-        with launcher.lock, self._their_socket, contextlib.ExitStack() as after_start:
-            shared = None
-            if self._shared_fd is not None:
-                after_start.callback(os.close, self._shared_fd)
-                shared = _Inherited(self._shared_fd)
-            number = launcher.take_number()
-            cleanup.callback(launcher.return_number, number)
-            folder = tempfile.mkdtemp(prefix=f"{number}-", dir=launcher.janitor.root)
-            cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
-            self.name = f"instance {number}"
-            process = launcher.context.Process(
-                target=worker.main, args=(launcher.hosting, self._their_socket, shared, folder, number)
-            )
-            process.start()
-        launcher.janitor.tell("+", process.pid, folder)
-        output, activity = Output(os.path.join(folder, worker.OUTPUT_FILE), self.name), Activity(process.pid)
+    def _run(self, control: socket.socket, page_file: IO[bytes]) -> str:
+        for _ in range(_LAUNCH_ATTEMPTS):  # The fork server may die with a request unread.
+            with self._launcher.launch(control, page_file) as supervisor, supervisor.makefile("rb") as reports:
+                if first := _next_line(reports):
+                    control.close()
+                    if platform.CAN_FORK:
+                        page_file.close()
+                    return self._follow(Started(*json.loads(first)), supervisor, reports)
+        raise OSError("no process could be started; the server's log says why")
 
-        def has_exited(timeout: float) -> bool:
-            return bool(connection.wait([process.sentinel], timeout))
-
-        def look() -> None:
-            output.follow()
-            since, now = self.channel.lane_step_began or self.busy_since, time.monotonic()
-            self.idle_seconds = activity.idle_seconds(since, now) if since and now - since > 1 else 0.0
-            if has_exited(0):  # Its children may hold its socket open.
-                self._ending.set()
-
-        with launcher.patrol.calling(look):
-            self._ending.wait()
-        if not has_exited(_BUSY_S) and (
-            self._was_busy or self.channel.lane_step_began or not has_exited(CLOSE_S - _BUSY_S)
-        ):
-            signal_group(process.pid, kill=False)
-            if not has_exited(TERMINATE_S):
-                process.kill()
-                has_exited(CLOSE_S)
-        signal_group(process.pid, kill=True)
-        launcher.janitor.tell("-", process.pid, folder)
-        output.follow()
-        with launcher.lock:
-            status = process.exitcode
-        last_words = f". Its last output:\n{output.tail.rstrip()}" if output.tail.strip() else ""
-        return _describe_exit(status) + last_words
+    def _follow(self, started: Started, supervisor: socket.socket, reports: IO[bytes]) -> str:
+        self._launcher.failures_in_a_row = 0
+        self.name = f"instance {started.number}"
+        self.pid = started.pid
+        self.activity = Activity(self.page, started.pid, started.root_pid)
+        with self._lock:
+            self._supervisor = supervisor
+            self._tell_supervisor()
+        with self._launcher.monitor.watching(self.activity):
+            last = _next_line(reports)
+        with self._lock:
+            self._supervisor = None
+            self.is_ending = True
+        if not last:
+            platform.signal_group(started.pid, kill=True)
+            return "was lost, as its supervisor was killed"
+        ended = Ended(*json.loads(last))
+        last_words = f". Its last output:\n{ended.last_output}" if ended.last_output else ""
+        return (self.activity.why_killed or _describe_exit(ended.status)) + last_words
 
 
-class _Inherited:
-    """Pickles as a descriptor that the starting process inherits."""
-
-    def __init__(self, descriptor: int) -> None:
-        self._descriptor = descriptor
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return (_same, (reduction.DupFd(self._descriptor),))
-
-
-def _same(value: Any) -> Any:
-    return value
+def _next_line(reports: IO[bytes]) -> bytes:
+    with contextlib.suppress(ConnectionError):
+        return reports.readline()
+    return b""
 
 
 def _describe_exit(status: int | None) -> str:
     if status is None or status >= 0:
         return f"exited with status {status}"
     name = next((known.name for known in signal.Signals if known == -status), f"signal {-status}")
-    return f"was killed by {name}" + (", perhaps for lack of memory" if name == "SIGKILL" else "")
+    hints = {"SIGKILL": ", perhaps for lack of memory", "SIGBUS": ", perhaps for lack of shared memory (`shm_size`)"}
+    return f"was killed by {name}{hints.get(name, '')}"

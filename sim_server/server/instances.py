@@ -1,4 +1,4 @@
-"""The instances of one stream: which worker has each, and what may be asked of it.
+"""The instances of one stream: which worker has each, and how each ends.
 
 Workers are never shared between streams, so one client's crash cannot touch another's instances.
 The session's lock guards everything here.
@@ -6,109 +6,79 @@ The session's lock guards everything here.
 
 from __future__ import annotations
 
+import itertools
 import time
-from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Callable
 
-from sim_protocol.errors import ProtocolError
+from sim_protocol.errors import SURVIVED, ProtocolError
 from sim_protocol.limits import MAX_INSTANCES
+from sim_protocol.transport.framed_socket import FramedSocket
 from sim_protocol.v1 import simulator_pb2 as pb
-from sim_protocol.values.rows import Rows
-from sim_server.channel import Receipt
+from sim_server import platform
+from sim_server.control import Kind
 from sim_server.processes.worker_process import WorkerProcess
-from sim_server.server.capacity import Capacity
-from sim_server.server.stats import Stats
+from sim_server.server.shared import Shared
 
-_QUIET_S = 10.0
+# Kept free for the streams, data connections and health checks of the clients that are there.
+_SPARE_DESCRIPTORS = 100
+_SHUTTING_DOWN = "the server is shutting down"
 
 
 @dataclass(eq=False)
-class _Worker:
+class Worker:
+    """A worker process, and its place on the stream."""
+
     process: WorkerProcess
-    members: set[int] = field(default_factory=set)
-    busy: set[int] = field(default_factory=set)
+    number: int
+    members: dict[int, int] = field(default_factory=dict)  # each instance's position on the status page
+    starting: set[int] = field(default_factory=set)
     leaving: set[int] = field(default_factory=set)
     # Never falls, so that replacing instances also replaces their process.
     admitted: int = 0
-    has_lane: bool = False
-    heard_at: float = 0.0
+    ticket: bytes = b""
+    relay: FramedSocket | None = None
+
+    def tell(self, request: pb.Request) -> None:
+        self.process.control.tell(Kind.REQUEST, request.SerializeToString())
 
 
 class Instances:
-    def __init__(
-        self,
-        seats: Capacity,
-        stats: Stats,
-        per_process: int,
-        start_worker: Callable[[], WorkerProcess],
-    ) -> None:
-        self._seats, self._stats, self._per_process, self._start_worker = seats, stats, per_process, start_worker
-        self._workers: dict[WorkerProcess, _Worker] = {}
-        self._newest: _Worker | None = None
-        self._worker_of: dict[int, _Worker] = {}
-        self._starting: set[int] = set()
-        self._was_reset: set[int] = set()
-        self._in_episode: set[int] = set()
+    """Grants and ends instances. What the client is to be told gathers in `news`."""
+
+    def __init__(self, shared: Shared, start_worker: Callable[[int, int, bool], Worker]) -> None:
+        """`start_worker` takes the worker's number, the instances to expect in all, and whether it needs a ticket."""
+        self._capacity = shared.capacity
+        self._stats = shared.stats
+        self._per_process = shared.launcher.hosting.per_process
+        self._start_worker = start_worker
+        self._numbers = itertools.count(1)
+        self._newest: Worker | None = None
+        self._worker_of: dict[int, Worker] = {}
         self._highest = -1
+        self._seen_between_episodes: set[int] = set()
+        self.workers: dict[WorkerProcess, Worker] = {}
+        self.told: set[Worker] = set()  # whose control sockets may have something unsent
         self.news = pb.Reply()
-        self.refused = False
+        self.was_refused = False
 
     def __len__(self) -> int:
         return len(self._worker_of)
 
-    def handle(self, request: pb.Request) -> list[WorkerProcess]:
-        """Passes each worker its share, and returns the workers whose sockets were too full."""
-        shares: defaultdict[_Worker, pb.Request] = defaultdict(pb.Request)
+    # Requests
+
+    def open_and_close(self, request: pb.Request) -> None:
+        """Handles a request's closes, kills and opens."""
         for instance in request.closes:
-            self._close(instance, shares)
+            self._close(instance)
         for instance in request.kills:
             self._kill(instance)
+        expected = max(self._capacity.used + len(request.opens), self._capacity.claimed())
         for opening in request.opens:
-            if worker := self._admit(opening.instance):
-                shares[worker].opens.append(opening)
-                worker.has_lane |= opening.wants_lane
-        for reset in request.resets:
-            if self._seats.draining:
-                self._dismiss(reset.instance, "the server is shutting down", shares)
-            elif worker := self._engage(reset.instance):
-                self._was_reset.add(reset.instance)
-                self._in_episode.add(reset.instance)
-                shares[worker].resets.append(reset)
-        for steps in request.steps:
-            self._route_steps(steps, shares)
-        for call in request.calls:
-            if worker := self._engage(call.instance):
-                shares[worker].calls.append(call)
-        return self._send(shares)
+            self._open(opening, expected)
 
-    def _send(self, shares: dict[_Worker, pb.Request]) -> list[WorkerProcess]:
-        now, backed_up = time.monotonic(), []
-        for worker, share in shares.items():
-            process = worker.process
-            process.busy_since = process.busy_since or now
-            process.channel.send(share.SerializeToString())
-            if process.channel.unsent:
-                backed_up.append(process)
-        return backed_up
-
-    def _route_steps(self, steps: pb.Steps, shares: defaultdict[_Worker, pb.Request]) -> None:
-        instances, form = list(steps.instances), steps.form
-        rows = Rows.parse(form, steps.rows, len(instances))
-        positions: defaultdict[_Worker, list[int]] = defaultdict(list)
-        for position, instance in enumerate(instances):
-            if worker := self._engage(instance):
-                if instance not in self._was_reset:
-                    raise ProtocolError(f"instance {instance} was stepped before its first reset")
-                positions[worker].append(position)
-        for worker, own in positions.items():
-            if len(own) == len(instances):
-                shares[worker].steps.append(steps)
-            else:
-                shares[worker].steps.add(instances=[instances[p] for p in own], form=form, rows=rows.take(own).data)
-
-    def _engage(self, instance: int) -> _Worker | None:
-        """None for an instance that is gone: news of that crossed the request on its way."""
+    def ready_worker(self, instance: int) -> Worker | None:
+        """The worker that can be asked for that instance. None if it is gone, and that news crossed the request."""
         worker = self._worker_of.get(instance)
         if worker is None:
             if instance > self._highest:
@@ -116,136 +86,155 @@ class Instances:
             return None
         if instance in worker.leaving:
             return None
-        if instance in worker.busy:
+        if instance in worker.starting:
             raise ProtocolError(f"instance {instance} already has a request outstanding")
-        worker.busy.add(instance)
         return worker
 
-    def _admit(self, instance: int) -> _Worker | None:
+    def _open(self, opening: pb.Open, expected: int) -> None:
+        instance = opening.instance
         if instance <= self._highest:
             raise ProtocolError(f"instance numbers must rise, but {instance} came after {self._highest}")
         self._highest = instance
-        if len(self._worker_of) >= MAX_INSTANCES or not self._seats.take(self):
-            self.refused = True
-            why = "it is shutting down" if self._seats.draining else f"all {self._seats.capacity} instances are in use"
+        if len(self._worker_of) >= MAX_INSTANCES or not self._capacity.take(self):
+            self.was_refused = True
+            why = _SHUTTING_DOWN if self._capacity.draining else f"all {self._capacity.capacity} instances are in use"
             return self._refuse(instance, pb.Failure.FULL, why)
         worker = self._newest
         if worker is None or worker.admitted >= self._per_process or worker.process.is_ending:
             try:
-                worker = self._newest = _Worker(self._start_worker())
+                if platform.spare_descriptors() < _SPARE_DESCRIPTORS + len(self.workers):
+                    raise OSError("the server is near its limit of open files. Raise that, or use --per-process")
+                worker = self._newest = self._start_worker(next(self._numbers), expected, opening.wants_ticket)
             except (OSError, RuntimeError) as error:  # Out of descriptors or threads.
-                self._seats.give_back(self)
+                self._capacity.give_back(self)
                 return self._refuse(instance, pb.Failure.CANNOT_START, f"no worker could be started: {error}")
-            self._workers[worker.process] = worker
+            self.workers[worker.process] = worker
+            self._stats.add_worker(worker.process.page)
+        worker.members[instance] = worker.admitted
         worker.admitted += 1
-        worker.members.add(instance)
-        worker.busy.add(instance)
+        worker.starting.add(instance)
         self._worker_of[instance] = worker
-        self._starting.add(instance)
-        return worker
+        worker.tell(pb.Request(opens=[opening]))
+        self.told.add(worker)
 
-    def _refuse(self, instance: int, cause: pb.Failure.Cause, why: str) -> _Worker | None:
+    def _refuse(self, instance: int, cause: pb.Failure.Cause, why: str) -> None:
         self.news.failures.add(instance=instance, cause=cause, message=why)
         self.news.closed.append(instance)
-        return None
 
-    def _close(self, instance: int, shares: defaultdict[_Worker, pb.Request]) -> None:
+    def _close(self, instance: int) -> None:
         worker = self._worker_of.get(instance)
         if worker is None or instance in worker.leaving:
             return
         worker.leaving.add(instance)
-        if worker.leaving == worker.members:
-            shares.pop(worker, None)
-            worker.process.end(is_busy=bool(worker.busy))
+        if len(worker.leaving) == len(worker.members):
+            worker.process.end()
         else:
-            shares[worker].closes.append(instance)
+            worker.tell(pb.Request(closes=[instance]))
+            self.told.add(worker)
 
     def _kill(self, instance: int) -> None:
         if worker := self._worker_of.get(instance):
             self._stats.add_fault(worker.process.name, pb.Failure.LOST, "stopped by its client as hung")
-            for other in worker.members - worker.leaving - {instance}:
+            for other in worker.members.keys() - worker.leaving - {instance}:
                 why = f"{worker.process.name} shared its process with an instance that hung"
                 self.news.failures.add(instance=other, cause=pb.Failure.LOST, message=why)
-            worker.leaving |= worker.members
-            worker.process.end(is_busy=True)
+            worker.leaving.update(worker.members)
+            worker.process.end(is_hung=True)
 
-    def _dismiss(self, instance: int, why: str, shares: defaultdict[_Worker, pb.Request]) -> None:
+    # Ends that the client did not ask for
+
+    def evict(self, instance: int, why: str) -> None:
         worker = self._worker_of.get(instance)
         if worker and instance not in worker.leaving:
             self.news.failures.add(instance=instance, cause=pb.Failure.LOST, message=why)
-            self._close(instance, shares)
+            self._close(instance)
 
-    def dismiss_idle(self) -> None:
-        shares: defaultdict[_Worker, pb.Request] = defaultdict(pb.Request)
-        for instance in self._worker_of.keys() - self._in_episode:
-            self._dismiss(instance, "the server is shutting down", shares)
-        self._send(shares)
+    def evict_for_evaluation(self) -> None:
+        if self._worker_of and not any(worker.leaving for worker in self.workers.values()):
+            self.evict(max(self._worker_of), "its place was needed for evaluation")
 
-    def call_the_quiet(self) -> None:
-        """A step may lie unread on the lane of a frozen worker. An empty request makes that a call that hangs."""
-        long_ago = time.monotonic() - _QUIET_S
-        quiet = [w for w in self._workers.values() if w.has_lane and w.heard_at < long_ago and not w.process.busy_since]
-        self._send({worker: pb.Request() for worker in quiet})
+    def drain(self) -> None:
+        """Lets no episode start, and ends the instances that were in none at the last call either.
 
-    def evict_one(self) -> None:
-        if self._worker_of and not any(worker.leaving for worker in self._workers.values()):
-            shares: defaultdict[_Worker, pb.Request] = defaultdict(pb.Request)
-            self._dismiss(max(self._worker_of), "its place was needed for evaluation", shares)
-            self._send(shares)
+        The wait between two calls lets an episode's last result reach the client first.
+        """
+        between_episodes = set()
+        for worker in self.workers.values():
+            page = worker.process.page
+            page.begin_draining()
+            between_episodes |= {instance for instance, at in worker.members.items() if not page.in_episode[at]}
+        for instance in between_episodes & self._seen_between_episodes:
+            self.evict(instance, _SHUTTING_DOWN)
+        self._seen_between_episodes = between_episodes
 
     def end_all(self) -> None:
-        for worker in self._workers.values():
-            worker.leaving |= worker.members
-            worker.process.end(is_busy=bool(worker.busy))
+        for worker in self.workers.values():
+            worker.leaving.update(worker.members)
+            worker.process.end()
 
-    def note(self, process: WorkerProcess, receipt: Receipt) -> None:
-        worker = self._workers[process]
-        worker.busy.difference_update(receipt.answered)
-        if self._starting:
-            self._starting.difference_update(receipt.answered)
-        for instance, is_running in receipt.in_episode.items():
-            if is_running and instance in worker.members:
-                self._in_episode.add(instance)
-            else:
-                self._in_episode.discard(instance)
-        self._stats.add_steps(receipt.step_seconds)
-        for _, cause, message in receipt.faults:
-            self._stats.add_fault(process.name, cause, message)
-        for instance in receipt.gone:
-            worker.busy.discard(instance)
+    # What workers say and do
+
+    def take_reply(self, worker: Worker, reply: pb.Reply) -> None:
+        """Takes in a reply from a worker's control socket."""
+        for opened in reply.opened:
+            worker.starting.discard(opened.instance)
+            opened.worker = worker.number
+            opened.ticket = worker.ticket
+            self.news.opened.append(opened)
+        for failure in reply.failures:
+            if failure.cause != pb.Failure.LOST:
+                self._stats.add_fault(worker.process.name, failure.cause, failure.message)
+            if failure.cause not in SURVIVED:  # The others went on the data connection.
+                self.news.failures.append(failure)
+        for instance in reply.closed:
             worker.leaving.add(instance)
-            if worker.leaving == worker.members:
-                process.end(is_busy=bool(worker.busy))
+            if len(worker.leaving) == len(worker.members):
+                worker.process.end()  # Its last instances are free only when it is gone.
             else:
                 self._forget(instance)
-        worker.heard_at = time.monotonic()
-        process.busy_since = worker.heard_at if worker.busy else None
-        process.idle_seconds = 0.0
 
-    def bury(self, process: WorkerProcess, reason: str) -> None:
-        worker = self._workers.pop(process)
+    def on_worker_exit(self, worker: Worker, ending: str) -> None:
+        """Blames the instance whose call was running, and frees them all."""
+        process = worker.process
+        del self.workers[process]
+        self._stats.remove_worker(process.page)
         if worker is self._newest:
             self._newest = None
-        message, victims = f"the process of {process.name} {reason}", worker.members - worker.leaving
+        message = f"the process of {process.name} {ending}"
+        victims = worker.members.keys() - worker.leaving
         if victims:
             self._stats.add_fault(process.name, pb.Failure.CRASHED, message)
-        in_lane_step = bool(process.channel.lane_step_began)
-        for instance in victims:
-            if instance in self._starting and worker.busy <= self._starting and not in_lane_step:
+        culprit, _ = process.page.running_call() or (None, 0.0)
+        has_ever_run = len(worker.starting) < worker.admitted
+        for instance in sorted(victims):
+            if instance in worker.starting and (instance == culprit or not has_ever_run):
                 cause = pb.Failure.CANNOT_START
             else:
-                cause = pb.Failure.CRASHED if instance in worker.busy else pb.Failure.LOST
-            self.news.failures.add(instance=instance, cause=cause, message=message, in_lane_step=in_lane_step)
+                cause = pb.Failure.CRASHED if instance == culprit else pb.Failure.LOST
+            self.news.failures.add(instance=instance, cause=cause, message=message)
+        self.news.ended_workers.append(worker.number)
         for instance in list(worker.members):
             self._forget(instance)
 
     def _forget(self, instance: int) -> None:
         worker = self._worker_of.pop(instance)
-        for group in (worker.members, worker.leaving, self._starting, self._was_reset, self._in_episode):
-            group.discard(instance)
-        self._seats.give_back(self)
+        del worker.members[instance]
+        worker.leaving.discard(instance)
+        worker.starting.discard(instance)
+        self._capacity.give_back(self)
         self.news.closed.append(instance)
 
-    def idle_seconds(self) -> dict[int, float]:
-        idle = [worker for worker in self._workers.values() if worker.process.idle_seconds]
-        return {instance: worker.process.idle_seconds for worker in idle for instance in worker.members}
+    def report_calls(self, heartbeat: pb.Heartbeat) -> None:
+        """Fills in how long calls have run, and how long workers have done nothing."""
+        now = time.monotonic()
+        heartbeat.tracks_calls = self._per_process > 1
+        for worker in self.workers.values():
+            process = worker.process
+            if call := process.page.running_call():
+                instance, began = call
+                if heartbeat.tracks_calls:
+                    heartbeat.running_seconds[instance] = now - began
+                if process.activity and (idle_s := process.activity.idle_seconds(began)):
+                    heartbeat.idle_seconds[instance] = idle_s
+            elif (idle_s := now - process.page.call_ended) > 1:  # A request may lie unread, if it is frozen.
+                heartbeat.idle_seconds.update(dict.fromkeys(worker.members, idle_s))

@@ -1,11 +1,11 @@
-"""One stream. A thread passes requests down to the workers, while gRPC's passes replies up.
+"""One stream. A thread of its own reads the requests, while gRPC's sends the replies.
 
 Workers are read only as fast as the client reads, so a client that stops cannot grow the server.
 """
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import selectors
 import socket
 import threading
@@ -17,88 +17,88 @@ from google.protobuf.message import DecodeError
 
 from sim_protocol.errors import ProtocolError
 from sim_protocol.limits import HEARTBEAT_S, MAX_INSTANCES
+from sim_protocol.transport.framed_socket import FramedSocket
+from sim_protocol.transport.wakeup import Wakeup
 from sim_protocol.v1 import simulator_pb2 as pb
-from sim_server.processes.worker_process import Launcher, WorkerProcess
-from sim_server.server.capacity import Capacity
-from sim_server.server.instances import Instances
-from sim_server.server.stats import Stats
+from sim_protocol.values.flatten import Buffer
+from sim_server.control import Kind
+from sim_server.processes.worker_process import WorkerProcess
+from sim_server.server import relay
+from sim_server.server.instances import Instances, Worker
+from sim_server.server.shared import Shared
 
-# Small replies share a message. Joining large ones would cost more than it saves.
-_JOINED_BYTES = 256 << 10
-
-
-def _gathering_time(step_s: float, instances: int) -> float:
-    """A message costs far more than a reply in it, so many slow instances wait 2% of a step for each other."""
-    return min(0.02 * step_s, 0.005) if step_s >= 0.1 and instances > 32 else 0.0
+_CLAIM_CHARACTERS = 64
+_MANY_INSTANCES = 32
+_SLOW_STEP_S = 0.1
 
 
 class Session:
-    def __init__(
-        self, launcher: Launcher, seats: Capacity, stats: Stats, evict: Callable[[object], None], port: int
-    ) -> None:
-        self._launcher, self._seats, self._evict, self._port = launcher, seats, evict, port
-        self.instances = Instances(seats, stats, launcher.hosting.per_process, self._start_worker)
+    """Owns the sockets of one stream's workers. One lock guards them and `instances`."""
+
+    def __init__(self, shared: Shared, evict_for: Callable[[Instances], None]) -> None:
+        """`evict_for` is called when these instances were refused room."""
+        self._shared = shared
+        self._evict_for = evict_for
+        self.instances = Instances(shared, self._start_worker)
         self._lock = threading.Lock()
         self._selector = selectors.DefaultSelector()
-        self._bell, self._bell_button = socket.socketpair()
-        self._bell_button.setblocking(False)
-        self._selector.register(self._bell, selectors.EVENT_READ)
+        self._wakeup = Wakeup()
+        self._selector.register(self._wakeup.socket, selectors.EVENT_READ)
         # Changes to the selector wait here for the replying thread, which alone touches it.
-        self._to_watch: list[WorkerProcess] = []
-        self._to_release: list[WorkerProcess] = []
-        self._replies: list[bytes] = []
-        self._gather_s, self._over = 0.0, False
+        self._to_watch: dict[FramedSocket, Worker] = {}
+        self._to_close: list[FramedSocket] = []
+        self._replies: list[Buffer] = []
+        self._gather_s = 0.0
+        self._is_over = False
+        self._is_closed = False
         self._violation: ProtocolError | None = None
 
     def serve(self, requests: Iterator[bytes]) -> Iterator[bytes]:
-        threading.Thread(target=self._read, args=(requests,), daemon=True).start()
-        next_heartbeat = 0.0
+        """Gives the stream's replies, until it ends. Raises a ProtocolError if the client breaks a rule."""
+        data_port = self._shared.data_port
+        greeting = self._heartbeat()
+        if data_port:
+            greeting.data_port.CopyFrom(data_port.describe())
         try:
-            while not self._over:
-                ready = self._selector.select(max(next_heartbeat - time.monotonic(), 0))
-                if ready and self._gather_s:
-                    time.sleep(self._gather_s)
-                    ready = self._selector.select(0)
-                with self._lock:
-                    for key, events in ready:
-                        self._attend(key.data, events)
-                    if time.monotonic() >= next_heartbeat:
-                        next_heartbeat = time.monotonic() + HEARTBEAT_S / 2
-                        self._add_heartbeat()
-                    messages = self._take_messages()
-                yield from messages
+            threading.Thread(target=self._read_requests, args=(requests,), daemon=True).start()
+            yield pb.Reply(heartbeat=greeting).SerializeToString()
+            yield from self._reply_until_over()
             if self._violation:
                 raise self._violation
         finally:
             self.end()
+            if data_port:
+                data_port.revoke(greeting.data_port.ticket)
             with self._lock:
+                self._is_closed = True
                 self._selector.close()
-                self._bell.close()
-                self._bell_button.close()
-                for process in self._to_release:
-                    process.channel.close()
+                self._wakeup.close()
+                for connection in self._to_close:
+                    connection.close()
 
     def end(self) -> None:
+        """Ends the stream, and with it every instance."""
         with self._lock:
-            if not self._over:
-                self._over = True
-                self._seats.set_claim(self.instances, None)
-                self.instances.end_all()
-                self._ring()
+            self._end()
+
+    def _end(self) -> None:
+        if not self._is_over:
+            self._is_over = True
+            self._shared.capacity.set_claim(self.instances, None)
+            self.instances.end_all()
+            self._wakeup.ring()
 
     def evict_one(self) -> None:
         with self._lock:
-            self.instances.evict_one()
-            self._ring()
+            self.instances.evict_for_evaluation()
+            self._wakeup.ring()
 
-    def _ring(self) -> None:
-        with contextlib.suppress(OSError):
-            self._bell_button.send(b"!")
+    # The thread that reads requests
 
-    def _read(self, requests: Iterator[bytes]) -> None:
+    def _read_requests(self, requests: Iterator[bytes]) -> None:
         try:
-            for raw in requests:
-                self._handle(pb.Request.FromString(raw))
+            for message in requests:
+                self._handle(pb.Request.FromString(message))
         except (DecodeError, UnicodeError) as error:
             self._violation = ProtocolError(f"a request is unreadable: {error}")
         except ProtocolError as error:
@@ -111,104 +111,183 @@ class Session:
     def _handle(self, request: pb.Request) -> None:
         instances = self.instances
         with self._lock:
-            if self._over:
+            if self._is_over:
                 return
-            if len(request.opens) > MAX_INSTANCES:
-                raise ProtocolError(f"a stream holds at most {MAX_INSTANCES:,} instances")
             if request.HasField("claim"):
                 claim = request.claim
-                kept = pb.Claim(client=claim.client[:64], wanted=claim.wanted, priority=claim.priority)
-                self._seats.set_claim(instances, kept)
-            self._to_watch += instances.handle(request)
-            if len(instances.news.closed) + len(self._replies) > 4 * MAX_INSTANCES:
-                raise ProtocolError("the client sends requests but does not read the replies")
-            if self._to_watch or instances.news.ByteSize():
-                self._ring()
-            refused, instances.refused = instances.refused, False
-        if refused:
-            self._evict(instances)
+                kept = pb.Claim(client=claim.client[:_CLAIM_CHARACTERS], wanted=claim.wanted, priority=claim.priority)
+                self._shared.capacity.set_claim(instances, kept)
+            if request.opens or request.closes or request.kills:
+                if len(request.opens) > MAX_INSTANCES:
+                    raise ProtocolError(f"a stream holds at most {MAX_INSTANCES:,} instances")
+                instances.open_and_close(request)
+                if len(instances.news.closed) > 4 * MAX_INSTANCES:
+                    raise ProtocolError("the client sends requests but does not read the replies")
+                self._wakeup.ring()
+            for worker, share in relay.split(request, instances.ready_worker).items():
+                self._relay(worker, share)
+            was_refused = instances.was_refused
+            instances.was_refused = False
+        if was_refused:
+            self._evict_for(instances)
 
-    def _start_worker(self) -> WorkerProcess:
-        process = WorkerProcess(self._launcher, self._on_worker_ended)
-        self._to_watch.append(process)
-        return process
+    def _relay(self, worker: Worker, share: pb.Request) -> None:
+        if worker.relay is None:
+            self._revoke_ticket(worker)
+            try:
+                worker.relay, theirs = relay.open_relay()
+            except OSError as error:
+                for instance in list(worker.members):
+                    self.instances.evict(instance, f"its steps cannot be relayed: {error}")
+                return
+            self._hand_over(worker, theirs)
+            self._watch(worker.relay, worker)
+        relay.forward(worker.relay, share, len(worker.members))
+        if worker.relay.unsent:
+            self._watch(worker.relay, worker)
 
-    def _on_worker_ended(self, process: WorkerProcess, reason: str) -> None:
+    def _start_worker(self, number: int, expected_instances: int, wants_ticket: bool) -> Worker:
+        worker = Worker(WorkerProcess(self._shared.launcher, expected_instances, self._on_worker_exit), number)
+        if wants_ticket and self._shared.data_port:
+            worker.ticket = self._shared.data_port.issue(functools.partial(self._connect_directly, worker))
+        return worker
+
+    # Other threads
+
+    def _connect_directly(self, worker: Worker, connection: socket.socket) -> None:
         with self._lock:
-            # Results that it sent before the end still count.
-            while not self._over and self._receive(process):
-                pass
-            self.instances.bury(process, reason)
-            if self._bell.fileno() < 0:
-                process.channel.close()
+            if worker.relay or worker.process.is_ending:
+                connection.close()
             else:
-                self._to_release.append(process)
-                self._ring()
+                self._hand_over(worker, connection)
 
-    def _attend(self, process: WorkerProcess | None, events: int) -> None:
-        if process is None:
-            self._bell.recv(4096)
-        elif process not in self._to_release:
-            if events & selectors.EVENT_WRITE:
-                process.channel.flush()
-                self._to_watch.append(process)
-            if events & selectors.EVENT_READ and self._receive(process) is None:
-                self._selector.unregister(process.channel.socket)
-                process.end(is_busy=False)
+    def _on_worker_exit(self, process: WorkerProcess, ending: str) -> None:
+        with self._lock:
+            worker = self.instances.workers[process]
+            self._revoke_ticket(worker)
+            for connection in filter(None, (worker.relay, process.control)):
+                while not self._is_over and self._receive(connection, worker):  # What it sent before the end counts.
+                    pass
+                if self._is_closed:
+                    connection.close()
+                else:
+                    self._to_close.append(connection)
+            self.instances.on_worker_exit(worker, ending)
+            self._wakeup.ring()
 
-    def _receive(self, process: WorkerProcess) -> bool | None:
-        """Whether there was anything to read; None once the worker has hung up."""
+    def _hand_over(self, worker: Worker, connection: socket.socket) -> None:
+        control = worker.process.control
+        control.hand_over(connection, worker.process.pid)
+        if control.unsent:
+            self._watch(control, worker)
+
+    def _revoke_ticket(self, worker: Worker) -> None:
+        if self._shared.data_port:
+            self._shared.data_port.revoke(worker.ticket)
+
+    def _watch(self, connection: FramedSocket, worker: Worker) -> None:
+        self._to_watch[connection] = worker
+        self._wakeup.ring()
+
+    # The thread that replies
+
+    def _reply_until_over(self) -> Iterator[bytes]:
+        next_heartbeat = time.monotonic() + HEARTBEAT_S / 2
+        while not self._is_over:
+            ready = self._selector.select(max(next_heartbeat - time.monotonic(), 0))
+            if ready and self._gather_s:
+                time.sleep(self._gather_s)
+                ready = self._selector.select(0)
+            with self._lock:
+                for entry, events in ready:
+                    if entry.data:
+                        connection, worker = entry.data
+                        self._attend(connection, worker, events)
+                    else:
+                        self._wakeup.clear()
+                if time.monotonic() >= next_heartbeat:
+                    next_heartbeat = time.monotonic() + HEARTBEAT_S / 2
+                    self._beat()
+                if self._to_watch or self._to_close or self.instances.told:
+                    self._update_selector()
+                messages = self._take_messages()
+            yield from messages
+
+    def _attend(self, connection: FramedSocket, worker: Worker, events: int) -> None:
+        if worker.process not in self.instances.workers:
+            return
+        if events & selectors.EVENT_WRITE:
+            connection.flush()
+            if not connection.unsent:
+                self._to_watch[connection] = worker
+        if events & selectors.EVENT_READ and self._receive(connection, worker) is None:
+            self._selector.unregister(connection.socket)
+            worker.process.end()
+
+    def _receive(self, connection: FramedSocket, worker: Worker) -> bool | None:
+        """Whether there was anything to read. None once the worker has hung up."""
+        control = worker.process.control
         try:
-            replies = process.channel.receive()
+            if connection is control:
+                for kind, body in control.read():
+                    self._take_message(worker, kind, body)
+            else:
+                self._replies += connection.receive()
         except BlockingIOError:
             return False
-        except (EOFError, OSError):
+        except (EOFError, OSError, ProtocolError):
             return None
-        for receipt, reply in replies:
-            self.instances.note(process, receipt)
-            if reply:
-                self._replies.append(reply)
-            if receipt.step_seconds:
-                self._gather_s = _gathering_time(receipt.step_seconds[0], len(self.instances))
         return True
 
-    def _update_selector(self) -> None:
-        for process in self._to_watch + self._to_release:
-            with contextlib.suppress(KeyError, ValueError):
-                self._selector.unregister(process.channel.socket)
-        for process in self._to_release:
-            process.channel.close()
-        for process in set(self._to_watch):
-            if process.channel.socket.fileno() >= 0:
-                writing = selectors.EVENT_WRITE if process.channel.unsent else 0
-                self._selector.register(process.channel.socket, selectors.EVENT_READ | writing, process)
-        self._to_watch.clear()
-        self._to_release.clear()
+    def _take_message(self, worker: Worker, kind: Kind, body: bytes) -> None:
+        if kind is Kind.REPLY:
+            self.instances.take_reply(worker, pb.Reply.FromString(body))
+        elif kind is Kind.SOURCES:
+            self.instances.news.notices.extend(self._shared.sources.notices(body))
+        else:
+            self._violation = ProtocolError(body.decode())
+            self._end()
 
-    def _add_heartbeat(self) -> None:
-        if self._seats.draining:
-            self.instances.dismiss_idle()
-        self.instances.call_the_quiet()
-        heartbeat = self._seats.heartbeat(self.instances)
-        heartbeat.port = self._port
-        heartbeat.idle_seconds.update(self.instances.idle_seconds())
-        self.instances.news.heartbeat.CopyFrom(heartbeat)
+    def _update_selector(self) -> None:
+        while self.instances.told:
+            worker = self.instances.told.pop()
+            self._to_watch[worker.process.control] = worker
+        watched = self._selector.get_map()
+        for connection in (*self._to_watch, *self._to_close):
+            if connection.socket.fileno() >= 0 and connection.socket in watched:
+                self._selector.unregister(connection.socket)
+        while self._to_close:
+            self._to_close.pop().close()
+        for connection, worker in self._to_watch.items():
+            if connection.socket.fileno() >= 0:
+                writing = selectors.EVENT_WRITE if connection.unsent else 0
+                self._selector.register(connection.socket, selectors.EVENT_READ | writing, (connection, worker))
+        self._to_watch.clear()
+
+    def _heartbeat(self) -> pb.Heartbeat:
+        heartbeat = self._shared.capacity.heartbeat(self.instances)
+        heartbeat.port = self._shared.port
+        self.instances.report_calls(heartbeat)
+        return heartbeat
+
+    def _beat(self) -> None:
+        if self._shared.capacity.draining:
+            self.instances.drain()
+        self.instances.news.heartbeat.CopyFrom(self._heartbeat())
+        self._gather_s = self._gathering_time()
+
+    def _gathering_time(self) -> float:
+        """A message costs far more than a reply in it, so many slow instances wait 2% of a step for each other."""
+        worker = next(iter(self.instances.workers.values()), None)
+        if not (worker and worker.relay) or len(self.instances) <= _MANY_INSTANCES:
+            return 0.0
+        step_s = worker.process.page.busy_s / max(worker.process.page.steps, 1)
+        return min(0.02 * step_s, 0.005) if step_s >= _SLOW_STEP_S else 0.0
 
     def _take_messages(self) -> list[bytes]:
-        if self._to_watch or self._to_release:
-            self._update_selector()
-        replies, self._replies = self._replies, []
+        replies = self._replies
+        self._replies = []
         if news := self.instances.news.SerializeToString():
             replies.append(news)
             self.instances.news = pb.Reply()
-        if len(replies) < 2:
-            return replies
-        groups: list[list[bytes]] = []
-        room = 0
-        for reply in replies:
-            if len(reply) > room:
-                groups.append([])
-                room = _JOINED_BYTES
-            groups[-1].append(reply)
-            room -= len(reply)
-        return [b"".join(group) for group in groups]
+        return relay.join(replies)

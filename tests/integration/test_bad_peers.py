@@ -18,11 +18,11 @@ from sim_protocol.limits import MAX_INSTANCES, MAX_MESSAGE_BYTES, MAX_STREAMS
 from sim_protocol.spaces import Spaces
 from sim_protocol.transport import reply_blocks
 from sim_protocol.transport.grpc_options import SERVICE
-from sim_protocol.transport.shared_rows import map_region
+from sim_protocol.transport.shared_rows import RegionWriter
 from sim_protocol.v1 import simulator_pb2 as pb
 from sim_protocol.values.rows import Rows
 from tests.integration.test_server import health
-from tests.support.helpers import channel, cli, eventually
+from tests.support.helpers import channel, cli
 
 ACTION = Rows.of(1)
 OPEN, RESET = pb.Request(opens=[pb.Open(instance=1)]), pb.Request(resets=[pb.Reset(instance=1)])
@@ -111,7 +111,7 @@ def test_oversized_messages_are_refused_on_both_sides(puppet_server, raw, closin
 
 
 def test_streams_are_limited_and_health_checks_do_not_queue(serve, cleanup, closing):
-    server = serve("CartPole-v1")
+    server = serve("CartPole-v1", "--insecure")
     opened = cleanup.enter_context(channel(server.address))
     streams = [closing(RawStream(opened)) for _ in range(MAX_STREAMS)]
     for stream in streams:
@@ -122,7 +122,7 @@ def test_streams_are_limited_and_health_checks_do_not_queue(serve, cleanup, clos
 
 
 def test_a_client_that_stops_reading_cannot_grow_the_server(serve, raw):
-    server = serve("tests.sims:Camera")
+    server = serve("tests.sims:Camera", "--insecure")
     stream, process = raw(server.address), psutil.Process(server.process.pid)
     stream.ask(OPEN)
     stream.ask(RESET)
@@ -131,33 +131,28 @@ def test_a_client_that_stops_reading_cannot_grow_the_server(serve, raw):
         stream.send(step())
         time.sleep(0.03)
     assert process.memory_info().rss - before < 100e6
-    assert eventually(lambda: server.status().load.used == 0)
 
 
-@pytest.mark.parametrize(
-    ("path", "low", "high"), [("shared memory", 0, 1e4), ("container", 37e6, 38e6), ("network", 1e4, 1e6)]
-)
-def test_1080p_frames_get_through_each_way(path, low, high, serve, closing, cleanup, monkeypatch):
-    proxy = cleanup.enter_context(Proxy(serve("tests.sims:Camera").address))
+@pytest.mark.parametrize(("path", "low", "high"), [("this machine", 37e6, 38e6), ("network", 1e4, 1e6)])
+def test_1080p_frames_are_compressed_only_for_a_network(path, low, high, serve, closing, cleanup, monkeypatch):
+    proxy = cleanup.enter_context(Proxy(serve("tests.sims:Camera", "--insecure").address))
     monkeypatch.setattr("bridge.connections.server_connection.is_loopback", lambda host: path != "network")
-    if path == "container":
-        monkeypatch.setattr("os.readlink", lambda path: "/another/process/file")
     env = closing(RemoteSimVectorEnv(proxy.address, num_envs=2))
     frames = [env.reset()[0], env.step([0, 0])[0], env.step([0, 0])[0]]
     assert [np.unique(frame[:, ::99]).tolist() for frame in frames] == [[0], [1], [2]]
     assert low < proxy.bytes_from_server < high
 
 
-def test_a_server_cannot_have_any_other_file_mapped(tmp_path):
+def test_a_client_cannot_have_any_other_file_mapped(tmp_path):
     (tmp_path / "secret").write_text("private")
     with (tmp_path / "secret").open() as file:
         paths = (str(tmp_path / "secret"), f"/proc/{os.getpid()}/fd/{file.fileno()}")
-        assert [map_region(pb.Region(path=path)) for path in paths] == [None, None]
+        assert [RegionWriter.open(pb.Region(path=path, half_bytes=2)) for path in paths] == [None, None]
 
 
 def test_a_client_with_keepalive_pings_may_wait_on_a_long_call(serve, raw):
     pings = ("grpc.keepalive_time_ms", 200), ("grpc.http2.max_pings_without_data", 0)
-    stream = raw(serve("tests.sims:Counter", "--init=reset_s=3").address, *pings)
+    stream = raw(serve("tests.sims:Counter", "--init=reset_s=3", "--insecure").address, *pings)
     stream.ask(OPEN)
     assert stream.ask(RESET).results
 
@@ -269,7 +264,7 @@ def test_check_finds_a_server_that_breaks_the_protocol(closing):
         ("Counter", None),
         ("Relay", None),
         ("Unseeded", "seeding: the same seed and actions gave another result at step 0. Seed every generator"),
-        ("OutOfBounds", "values: observation is"),
+        ("OutOfBounds", "values: observation[0] is 0.51"),
         ("SharesState?per_process=2", "independence: running a second instance changed"),
     ],
 )

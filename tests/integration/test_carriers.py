@@ -1,5 +1,7 @@
-"""Steps that go straight to a worker on the same machine, and what its server must still know."""
+"""The three ways for a step to travel, how one is chosen, and who gets in at the data port."""
 
+import contextlib
+import json
 import multiprocessing
 import os
 import pickle
@@ -7,123 +9,212 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 
 import numpy as np
 import psutil
 import pytest
 
 from benchmarks.proxy import Proxy
-from bridge import (
-    ConfigError,
-    InstanceLostError,
-    RemoteSimEnv,
-    RemoteSimVectorEnv,
-    SimulatorCrashError,
-    SimulatorTimeoutError,
-)
-from sim_protocol.lanes import LaneOffer, connect_lane
+from bridge import ConfigError, InstanceLostError, RemoteSimEnv, RemoteSimVectorEnv
+from bridge.connections import direct
+from bridge.connections.data_connection import SocketConnection
+from sim_protocol.transport.tickets import unix_address
 from sim_protocol.v1 import simulator_pb2 as pb
-from sim_protocol.values.rows import Rows
-from tests.support.helpers import assert_identical, eventually, is_gone
+from sim_server.server.data_port import MOST_WAITING
+from tests.integration.test_faults import assert_recovers
+from tests.integration.test_targets import write_certificates
+from tests.support.helpers import assert_identical, cli, eventually, free_port, is_gone
 
 
-def lanes(env):
-    return [slot.lane for slot in env._blocking.pool.slots]
+def connections(env):
+    return [slot.connection for slot in env._blocking.pool.slots]
 
 
-def test_steps_pass_the_server_by_and_are_still_counted(serve, closing):
+def carriers(env):
+    """What each instance's steps really take."""
+    families = [each.framed.socket.family if isinstance(each, SocketConnection) else None for each in connections(env)]
+    return [{None: "relay", socket.AF_UNIX: "unix"}.get(family, "tcp") for family in families]
+
+
+@pytest.fixture
+def only_tcp(monkeypatch):
+    monkeypatch.setattr(direct, "_known", {})
+    monkeypatch.setattr(direct, "unix_address", lambda key: None)
+
+
+def lead_data_to(address, monkeypatch):
+    host, port = address.rsplit(":", 1)
+    monkeypatch.setattr("bridge.targets.base.Target.data_addresses", lambda *_: [(host, int(port))])
+
+
+def test_each_carrier_is_really_taken_and_its_steps_are_counted(each_carrier, serve, closing):
     server = serve("tests.sims:Puppet", "--per-process=2")
     env = closing(RemoteSimVectorEnv(server.address, num_envs=3, heartbeat_timeout_s=60))
     env.reset()
-    server.process.send_signal(signal.SIGSTOP)
+    if each_carrier != "relay":
+        server.process.send_signal(signal.SIGSTOP)
     assert [env.step([0, 1, 2]) for _ in range(30)][-1][0][:, 1].tolist() == [1, 1, 1]
     server.process.send_signal(signal.SIGCONT)
-    assert len(set(lanes(env))) == 2
-    assert eventually(lambda: server.status().steps == 90)
+    assert carriers(env) == [each_carrier] * 3
+    assert len(set(connections(env))) == (1 if each_carrier == "relay" else 2)
+    assert server.status().steps == 90
 
 
-def test_a_proxy_or_the_setting_keeps_steps_on_the_stream(puppet_server, closing, cleanup):
+def test_a_proxy_or_the_setting_forces_the_relay_and_status_shows_it(puppet_server, closing, cleanup):
     proxy = cleanup.enter_context(Proxy(puppet_server.address))
     for env in (RemoteSimEnv(proxy.address), RemoteSimEnv(puppet_server.address, grpc_only=True)):
         closing(env).reset()
-        assert (lanes(env), env.step(0)[0][1]) == ([None], 1 / 30)
+        assert (carriers(env), env.step(0)[0][1]) == (["relay"], 1 / 30)
+    shown = json.loads(cli("status", f"{puppet_server.address},{proxy.address}", "--json").stdout)
+    assert [server["carrier"] for server in shown] == ["unix", "relay"]
 
 
-def test_what_is_too_large_for_a_lane_takes_the_stream(closing):
-    env, action = closing(RemoteSimEnv("local://tests.sims:Messy")), [bytes(range(256)) * 4000]
+def test_with_tls_there_is_no_data_port(serve, closing, tmp_path):
+    tls = write_certificates(tmp_path)
+    server = serve("tests.sims:Puppet", f"--tls-cert={tls['tls_cert']}", f"--tls-key={tls['tls_key']}")
+    env = closing(RemoteSimEnv(server.address, tls_ca=tls["tls_ca"], tls_server_name=tls["tls_server_name"]))
+    env.reset()
+    listening = [c for c in psutil.Process(server.process.pid).net_connections() if c.status == "LISTEN"]
+    assert (carriers(env), {c.laddr.port for c in listening}) == (["relay"], {server.port})
+
+
+@pytest.mark.usefixtures("only_tcp")
+def test_a_way_that_drops_packets_is_tried_once(puppet_server, closing, cleanup, monkeypatch):
+    silent = cleanup.enter_context(socket.create_server(("127.0.0.1", 0)))
+    lead_data_to(f"127.0.0.1:{silent.getsockname()[1]}", monkeypatch)
+    for _ in range(2):
+        env = closing(RemoteSimVectorEnv(puppet_server.address, num_envs=2))
+        env.reset()
+        assert carriers(env) == ["relay"] * 2
+    silent.setblocking(False)
+    silent.accept()[0].close()
+    with pytest.raises(BlockingIOError):
+        silent.accept()
+    assert direct.PROBE_S < 1
+
+
+@pytest.mark.usefixtures("only_tcp")
+def test_another_servers_data_port_is_not_taken_for_the_right_one(puppet_server, serve, closing, monkeypatch):
+    port = free_port()
+    serve("tests.sims:Puppet", f"--data-port={port}")
+    lead_data_to(f"127.0.0.1:{port}", monkeypatch)
+    env = closing(RemoteSimEnv(puppet_server.address))
+    assert_recovers(env)
+    assert carriers(env) == ["relay"]
+
+
+@pytest.mark.usefixtures("only_tcp")
+def test_a_way_that_closes_costs_its_episodes_and_then_the_relay_is_used(serve, closing, monkeypatch):
+    port = free_port()
+    server = serve("tests.sims:Puppet", f"--data-port={port}")
+    with Proxy(f"127.0.0.1:{port}") as proxy:
+        lead_data_to(proxy.address, monkeypatch)
+        env = closing(RemoteSimEnv(server.address, heartbeat_timeout_s=2))
+        pid = env.reset()[1]["pid"]
+        assert carriers(env) == ["tcp"]
+    with pytest.raises(InstanceLostError, match="data connection"):
+        env.step(0)
+    assert_recovers(env)
+    assert (carriers(env), is_gone(pid)) == (["relay"], True)
+
+
+def test_a_ticket_works_once_and_only_whole(serve, closing, monkeypatch):
+    port, tickets, connect = free_port(), [], direct.connect
+    monkeypatch.setattr(direct, "connect", lambda route, *more: tickets.append(more[0]) or connect(route, *more))
+    env = closing(RemoteSimEnv(serve("tests.sims:Puppet", f"--data-port={port}").address))
+    env.reset()
+    route = direct.Route(direct.Carrier.TCP, "127.0.0.1", port)
+    assert [connect(route, ticket, 5) for ticket in (*tickets, bytes(32))] == [None] * 3
+    assert env.step(0)[0][1] == 1 / 30
+
+
+@pytest.mark.usefixtures("only_tcp")
+def test_junk_silence_and_a_flood_harm_no_client(serve, closing, cleanup):
+    port = free_port()
+    server = serve("tests.sims:Puppet", f"--data-port={port}")
+    running = closing(RemoteSimEnv(server.address))
+    running.reset()
+    descriptors = psutil.Process(server.process.pid).num_fds()
+    for number in range(600):
+        stranger = cleanup.enter_context(socket.create_connection(("127.0.0.1", port)))
+        with contextlib.suppress(OSError):
+            stranger.send([b"", b"GET", os.urandom(5000)][number % 3])
+    newcomer = closing(RemoteSimEnv(server.address))
+    assert_recovers(newcomer)
+    assert running.step(0)[0][1] == 1 / 30
+    assert psutil.Process(server.process.pid).num_fds() < descriptors + MOST_WAITING + 20
+    assert eventually(lambda: psutil.Process(server.process.pid).num_fds() < descriptors + 20)
+
+
+@pytest.mark.parametrize(
+    "message", [pb.Request(opens=[pb.Open(instance=9)]).SerializeToString(), b"\xff\xff\xff"], ids=["open", "junk"]
+)
+def test_a_data_connection_is_held_to_the_rules(message, puppet_server, closing):
+    env, bystander = (closing(RemoteSimEnv(puppet_server.address)) for _ in range(2))
+    env.reset()
+    bystander.reset()
+    connections(env)[0].send(message)
+    with pytest.raises(InstanceLostError, match=r"belongs on the stream|unreadable"):
+        env.step(0)
+    assert bystander.step(0)[0][1] == 1 / 30
+
+
+def test_a_server_cannot_name_any_other_socket():
+    assert [unix_address(key) for key in ("", "../x", "a" * 31, "a" * 32 + "\n")] == [None] * 4
+
+
+@pytest.mark.usefixtures("each_carrier")
+def test_large_requests_and_results_arrive_whole(closing):
+    env, action = closing(RemoteSimEnv("local://tests.sims:Messy")), [os.urandom(20_000_000)]
     env.reset()
     assert env.step(action)[0]["own"] == action
-    env, result = closing(RemoteSimEnv("local://tests.sims:Puppet")), (np.ones(4), 0, 0, 0, {"a": np.arange(10**5)})
+    env, result = closing(RemoteSimEnv("local://tests.sims:Puppet")), (np.ones(4), 0, 0, 0, {"a": np.arange(10**6)})
     env.reset(options={"result": pickle.dumps(result)})
     assert_identical(env.step(0), result)
 
 
-def test_a_lane_that_is_full_loses_and_repeats_nothing(serve, closing):
+@pytest.mark.usefixtures("each_carrier")
+def test_a_full_socket_loses_and_repeats_nothing(serve, closing):
     server = serve("tests.sims:Puppet", "--per-process=1500", "--capacity=1500")
     env = closing(RemoteSimVectorEnv(server.address, num_envs=1500))
     env.reset(options={"fault": "sleep:1", "on": 2})
     for index in range(1500):  # One message each, while the worker reads none.
         env.send([0 if index else 2], [index])
-    assert eventually(lambda: server.status().steps == 1500)
     assert env.recv(1500)[1][:, 1].tolist() == [1 / 30] * 1500
+    assert server.status().steps == 1500
 
 
-def test_a_result_counts_though_its_worker_has_died_since(serve, closing):
-    server = serve("tests.sims:Puppet")
-    env = closing(RemoteSimVectorEnv(server.address, num_envs=1))
-    pid = env.reset()[1]["pid"][0]
-    env.send([0])
-    eventually(lambda: server.status().steps)
-    os.kill(pid, signal.SIGKILL)
-    eventually(lambda: not server.status().load.used)
-    assert env.recv()[1][0, 1] == 1 / 30
-    with pytest.raises(InstanceLostError) as caught:
-        env.step([0])
-    assert type(caught.value) is InstanceLostError
-
-
-@pytest.mark.usefixtures("each_route")
-@pytest.mark.parametrize("is_told_first", [True, False])
-def test_a_packed_crash_is_not_blamed_on_an_idle_instance(is_told_first, serve, closing):
-    server = serve("tests.sims:Puppet", "--per-process=2")
-    env = closing(RemoteSimVectorEnv(server.address, num_envs=2))
-    env.reset(options={"fault": "segfault"})
-    pool, action = env._blocking.pool, Rows.of(0)
-    pool.step([0], action)
-    eventually(lambda: not server.status().load.used)
-    faults = pool.wait(1) if is_told_first else []
-    pool.step([1], action)
-    faults += pool.wait(2 - len(faults))
-    assert {fault.slot: type(fault.error) for fault in faults} == {0: SimulatorCrashError, 1: InstanceLostError}
-
-
-def test_answers_that_waited_for_the_caller_are_not_late(serve, closing):
-    server = serve("tests.sims:Puppet", "--per-process=4", "--init=step_s=0.01")
-    env = closing(RemoteSimVectorEnv(server.address, num_envs=4, step_timeout_s=1))
+@pytest.mark.usefixtures("only_tcp")
+def test_a_large_action_may_wait_for_a_busy_worker(serve, closing):
+    server = serve("tests.sims:Messy")
+    env = closing(RemoteSimEnv(server.address, heartbeat_timeout_s=1.5))
     env.reset()
-    env.send([0] * 4)
-    eventually(lambda: server.status().steps == 4)
-    assert env.recv(4)[1][:, 1].tolist() == [1 / 30] * 4
+    worker = psutil.Process(env.call("process_id"))
+    worker.suspend()
+    threading.Timer(4, worker.resume).start()
+    assert len(env.step([bytes(30_000_000)])[0]["own"][0]) == 30_000_000
 
 
-def test_a_worker_that_froze_between_steps_counts_as_hung(puppet_server, closing):
-    env = closing(RemoteSimEnv(puppet_server.address, hang_timeout_s=1, max_call_s=60))
-    os.kill(env.reset()[1]["pid"], signal.SIGSTOP)
-    with pytest.raises(SimulatorTimeoutError, match="hung"):
-        env.step(0)
+@pytest.mark.parametrize("copy", [True, False])
+def test_frames_cross_in_shared_memory_and_are_copied_unless_that_is_waived(copy, closing):
+    env = closing(RemoteSimVectorEnv("local://tests.sims:Camera?recycle_after=1", num_envs=3, copy=copy))
+    for _ in range(2):  # The second time, on replacements.
+        env.reset()
+        first = env.step([0] * 3)[0]
+        assert (first.shape, np.unique(first[:, ::99]).tolist()) == ((3, 1080, 1920, 3), [1])
+        third = [env.step([0] * 3) for _ in range(2)][-1][0]
+        assert np.unique(third[:, ::99]).tolist() == [3]
+        assert np.unique(first[:, ::99]).tolist() == [1 if copy else 3]
 
 
-def test_a_slow_close_right_after_a_step_is_not_cut_short(serve, closing, tmp_path):
-    server = serve("tests.sims:Puppet")
-    for attempt in range(5):
-        marker = tmp_path / str(attempt)
-        env = closing(RemoteSimEnv(server.address))
-        psutil.Process(env.reset()[1]["pid"]).nice(19)  # It then often stops as soon as it has answered.
-        env.call("set_wrapper_attr", "on_close", "sleep:0.8")
-        env.call("set_wrapper_attr", "marker", str(marker))
-        env.step(0)
-        env.close()
-        assert eventually(marker.exists, 10)
+def test_a_final_frame_outlasts_its_instance(closing):
+    target = "local://tests.sims:Camera?recycle_after=1"
+    for length in (1, 2):  # It lies in either half of the region.
+        env = closing(RemoteSimVectorEnv(target, init={"length": length}, autoreset_mode="same_step"))
+        env.reset()
+        observations, *_, info = [env.step([0]) for _ in range(length)][-1]
+        assert (observations.max(), info["final_obs"][0].min()) == (0, length)
 
 
 def test_a_forked_child_cannot_step_its_parents_simulator(puppet_server, closing):
@@ -141,26 +232,22 @@ def test_a_forked_child_cannot_step_its_parents_simulator(puppet_server, closing
     assert (child.exitcode, env.step(0)[0][1]) == (0, 1 / 30)
 
 
-def test_a_lane_grants_no_instance(serve, closing):
-    env = closing(RemoteSimEnv(serve("tests.sims:Puppet", "--capacity=1").address))
+@pytest.mark.usefixtures("each_carrier")
+def test_replaced_workers_leave_no_descriptor_open(serve, closing):
+    server = serve("tests.sims:Camera", "--recycle-after=1")
+    env = closing(RemoteSimEnv(server.address))
+
+    def held():
+        return [psutil.Process(pid).num_fds() for pid in (os.getpid(), server.process.pid)]
+
     env.reset()
-    assert lanes(env)[0].send(pb.Request(opens=[pb.Open(instance=9)], closes=[1]).SerializeToString())
-    assert env.step(0)[0][1] == 1 / 30
+    before = held()
+    for _ in range(10):
+        env.reset()
+    assert eventually(lambda: all(now <= then + 1 for now, then in zip(held(), before)))
 
 
-def test_replaced_workers_leave_no_socket_open(closing):
-    env = closing(RemoteSimEnv("local://tests.sims:Counter?recycle_after=1"))
-    pids = [env.reset()[1]["pid"] for _ in range(10)]
-    assert eventually(lambda: all(map(is_gone, pids[:-1])))
-    env.step(0)
-    assert len(env._blocking.pool.servers.inbox._lanes) == 1
-    [lane] = lanes(env)
-    assert not [c for c in psutil.Process(pids[-1]).net_connections("unix") if "lane" in c.laddr][1:]
-    env.close()
-    assert lane.socket.fileno() == -1
-
-
-def test_lanes_leave_half_of_the_descriptors_free(puppet_server):
+def test_data_connections_leave_half_of_the_descriptors_free(puppet_server):
     script = f"""
 import bridge, resource
 resource.setrlimit(resource.RLIMIT_NOFILE, (48, 48))
@@ -169,17 +256,3 @@ env.reset()
 print(env.step([0] * 40)[0][:, 1].min() * 30, len([open("/dev/null") for _ in range(20)]))
 """
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "1.0 20\n"
-
-
-def test_neither_side_takes_a_lane_of_another_user(monkeypatch):
-    offer, stranger = LaneOffer(), os.geteuid() + 1
-    monkeypatch.setattr(os, "geteuid", lambda: stranger)
-    assert connect_lane(offer.key) is None
-    assert offer.settle() is None
-
-
-def test_a_server_cannot_name_any_other_socket():
-    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as other:
-        other.bind(f"\0remote-sim-lane-{os.getpid()}")
-        other.listen()
-        assert connect_lane(str(os.getpid())) is None

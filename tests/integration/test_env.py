@@ -1,11 +1,14 @@
 """RemoteSimEnv against the same env run locally."""
 
+import os
 import pickle
 import subprocess
 import sys
 
+import grpc
 import gymnasium as gym
 import numpy as np
+import psutil
 import pytest
 from gymnasium.utils.env_checker import check_env
 from hypothesis import given, settings
@@ -13,7 +16,7 @@ from hypothesis import given, settings
 from bridge import ConfigError, InvalidValueError, RemoteSimEnv, SimulatorError, SimulatorStartError
 from bridge.testing import sim_server  # noqa: F401
 from tests import sims
-from tests.support.helpers import Server, assert_identical
+from tests.support.helpers import Server, assert_identical, eventually, is_gone
 from tests.support.strategies import any_spaces
 
 GYMNASIUM_ENVS = [
@@ -39,7 +42,7 @@ def test_gymnasium_envs_are_identical(name, closing):
     assert_same_run(closing(RemoteSimEnv({"target": f"local://{name}"})), gym.make(name), 250)
 
 
-@pytest.mark.usefixtures("each_route")
+@pytest.mark.usefixtures("each_carrier")
 def test_generated_spaces_are_identical(serve):
     default = pickle.dumps((gym.spaces.Discrete(2),) * 2)
     with RemoteSimEnv("local://tests.sims:Sampler", init={"pickled": default}):  # Keeps the server up.
@@ -78,7 +81,7 @@ def test_loose_results_arrive_as_they_were_given(puppet_server, closing):
     assert_identical(env.step(np.array(1)), result)
 
 
-@pytest.mark.usefixtures("each_route")
+@pytest.mark.usefixtures("each_carrier")
 def test_a_messy_simulator_runs_and_is_reported_once(closing, caplog, monkeypatch):
     monkeypatch.setattr("bridge.pool.replies._noticed", set())
     env = closing(RemoteSimEnv("local://tests.sims:Messy"))
@@ -133,7 +136,7 @@ def test_misuse_is_named_and_loses_nothing(puppet_server, closing):
             call()
 
 
-@pytest.mark.usefixtures("each_route")
+@pytest.mark.usefixtures("each_carrier")
 def test_an_exception_carries_its_traceback_and_the_address(puppet_server, closing):
     env = closing(RemoteSimEnv(puppet_server.address))
     env.reset(options={"fault": "raise"})
@@ -148,9 +151,11 @@ def test_a_local_simulator_that_cannot_be_imported():
         RemoteSimEnv("local://nowhere:Sim")
 
 
-def test_a_simulator_that_cannot_render_is_told_what_it_lacks():
-    with pytest.raises(SimulatorStartError, match="must take `render_mode` and define render"):
-        RemoteSimEnv("local://tests.sims:Messy", render_mode="rgb_array")
+def test_a_simulator_that_cannot_render_is_told_what_it_lacks(closing):
+    env = closing(RemoteSimEnv("local://tests.sims:Messy", render_mode="rgb_array"))
+    assert env.reset()[0]["big"].min() == 1
+    with pytest.raises(InvalidValueError, match="must take `render_mode` and define render"):
+        env.render()
 
 
 def test_an_instance_is_taken_only_at_the_first_reset(closing):
@@ -163,14 +168,28 @@ def test_an_instance_is_taken_only_at_the_first_reset(closing):
         assert server.status().load.used == 0
 
 
-@pytest.mark.parametrize("attempt", range(3))
-def test_envs_work_in_forked_children_while_the_parent_has_one(attempt, puppet_server, closing):
+@pytest.mark.parametrize("grpc_only", [False, True])
+def test_envs_work_in_forked_children_while_the_parent_has_one(grpc_only, puppet_server, closing):
     parent = closing(RemoteSimEnv(puppet_server.address))
     parent.reset()
-    forked = closing(gym.vector.AsyncVectorEnv([lambda: RemoteSimEnv(puppet_server.address)] * 2, context="fork"))
+
+    def in_child():
+        grpc.insecure_channel = None  # The child may abort if it uses the gRPC that it inherited.
+        with pytest.raises(SimulatorStartError, match="the solver diverged"):
+            RemoteSimEnv(puppet_server.address, init={"on_start": "raise"})
+        return RemoteSimEnv(puppet_server.address, grpc_only=grpc_only)
+
+    def make():
+        return in_child() if os.getpid() != pid else RemoteSimEnv(puppet_server.address)
+
+    pid = os.getpid()
+    forked = gym.vector.AsyncVectorEnv([make] * 2, context="fork")
     forked.reset(seed=0)
     assert forked.step([0, 1])[0][:, 1].tolist() == [1 / 30] * 2
+    helpers = [helper.pid for child in forked.processes for helper in psutil.Process(child.pid).children()]
+    forked.close(terminate=True)
     assert parent.step(0)[0][1] == 1 / 30
+    assert len(helpers) >= 2 and eventually(lambda: all(map(is_gone, helpers)))
 
 
 def test_the_plain_envs_need_neither_ray_nor_torch():

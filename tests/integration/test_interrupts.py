@@ -13,7 +13,7 @@ from tests.integration.test_faults import assert_recovers
 from tests.support.helpers import Interrupter, eventually
 
 
-@pytest.mark.usefixtures("each_route")
+@pytest.mark.usefixtures("each_carrier")
 def test_a_reply_that_comes_after_ctrl_c_is_never_used(puppet_server, closing):
     env = closing(RemoteSimEnv(puppet_server.address))
     env.reset(options={"fault": f"interrupt:{os.getpid()}"})

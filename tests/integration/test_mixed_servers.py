@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from bridge import ConfigError, RemoteSimEnv, RemoteSimVectorEnv
-from bridge.connections.server_set import short_name
+from bridge.connections.describing import short_name
 from bridge.pool.state import derived_seed
 from tests.support.helpers import eventually, free_port
 

@@ -16,7 +16,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
 from bridge import CapacityError, RemoteSimEnv, RemoteSimVectorEnv, SimulatorError
-from sim_server.processes.activity import Activity
+from sim_server.processes.activity import _Families
 from tests import ROOT
 from tests.support.helpers import channel, cli, eventually, free_port, is_gone
 
@@ -102,7 +102,7 @@ def test_recycling_replaces_the_process(packing, serve, closing):
     assert eventually(lambda: all(map(is_gone, first)))
 
 
-@pytest.mark.usefixtures("each_route")
+@pytest.mark.usefixtures("each_carrier")
 def test_sigterm_lets_episodes_finish_and_starts_no_more(serve, closing):
     old, new = serve("tests.sims:Counter", "--init=length=3"), serve("tests.sims:Counter", "--capacity=1")
     env = closing(RemoteSimEnv({"target": [old.address, new.address]}))
@@ -138,7 +138,7 @@ def test_a_killed_server_leaves_no_process_or_folder(serve, closing):
     env.recv()
     server.process.kill()
     assert eventually(lambda: all(is_gone(process.pid) for process in family))
-    assert not folder.parent.parent.exists()
+    assert not folder.exists()
 
 
 def test_a_local_server_ends_with_its_killed_owner_even_if_it_forked():
@@ -161,7 +161,7 @@ time.sleep(100)
             os.kill(fork, signal.SIGKILL)
 
 
-@pytest.mark.usefixtures("each_route")
+@pytest.mark.usefixtures("each_carrier")
 def test_status_metrics_and_logs_name_what_happened(serve, closing):
     port = free_port()
     server = serve("tests.sims:Puppet", "--init=step_s=0.01", f"--metrics-port={port}")
@@ -194,6 +194,7 @@ def test_status_can_watch(puppet_server):
 def test_many_slow_workers_share_one_scan_of_all_processes(monkeypatch):
     scans, list_pids = [], psutil.pids
     monkeypatch.setattr(psutil, "pids", lambda: scans.append(1) or list_pids() * 20)
+    families = _Families()
     with ThreadPoolExecutor(30) as threads:
-        list(threads.map(lambda _: Activity(os.getpid()).idle_seconds(1.0, 3.0), range(30)))
+        list(threads.map(lambda _: families.family_of(os.getpid()), range(30)))
     assert len(scans) == 1

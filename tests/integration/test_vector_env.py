@@ -46,7 +46,7 @@ def assert_same_run(remote, local, steps):
         ("Taxi-v3", AutoresetMode.NEXT_STEP, 3),
     ],
 )
-@pytest.mark.usefixtures("each_route")
+@pytest.mark.usefixtures("each_carrier")
 def test_it_equals_the_sync_vector_env(name, mode, packing, closing):
     remote = closing(RemoteSimVectorEnv(f"local://{name}?per_process={packing}", num_envs=5, autoreset_mode=mode))
     assert_same_run(remote, SyncVectorEnv([lambda: gym.make(name)] * 5, autoreset_mode=mode), 220)
@@ -77,7 +77,7 @@ def test_infos_of_mixed_types_are_not_corrupted(closing):
     assert info["a"].dtype == np.float64
 
 
-@pytest.mark.usefixtures("each_route")
+@pytest.mark.usefixtures("each_carrier")
 def test_packed_simulators_may_reuse_their_buffers(closing):
     env = closing(RemoteSimVectorEnv("local://tests.sims:Messy?per_process=3", num_envs=3))
     observations = env.reset(seed=0)[0]
@@ -98,7 +98,7 @@ def test_the_rest_of_the_api(puppet_server, closing):
     assert env.step([0, 1])[0][:, 1].tolist() == [1 / 30] * 2
 
 
-@pytest.mark.usefixtures("each_route")
+@pytest.mark.usefixtures("each_carrier")
 def test_all_instances_step_at_once_and_recv_takes_the_first_ready(puppet_server, closing):
     env = closing(RemoteSimVectorEnv(puppet_server.address, num_envs=3))
     env.reset(options={"fault": "sleep:3", "on": 2})
@@ -112,7 +112,7 @@ def test_all_instances_step_at_once_and_recv_takes_the_first_ready(puppet_server
     assert (ids.tolist(), observations[:, 1].tolist()) == ([0, 2], [1 / 30, 2 / 30])
 
 
-@pytest.mark.usefixtures("each_route")
+@pytest.mark.usefixtures("each_carrier")
 def test_a_loss_leaves_the_others_their_state_and_results(puppet_server, closing):
     env = closing(RemoteSimVectorEnv(puppet_server.address, num_envs=3))
     env.reset(options={"fault": "segfault", "on": 2})

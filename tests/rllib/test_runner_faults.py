@@ -70,7 +70,7 @@ def test_a_fault_can_be_replayed(config, runner, puppet_server, tmp_path, caplog
 
 
 @RECORDERS
-@pytest.mark.usefixtures("each_route")
+@pytest.mark.usefixtures("each_carrier")
 def test_a_crash_can_end_the_episode_with_a_penalty(recorder, config, runner, puppet_server):
     options = {"fault": "segfault", "at": 2, "on": 2}
     made = config(puppet_server.address, reset_options=options, crash_penalty=-50, init={"length": 5})
@@ -152,7 +152,7 @@ def test_with_every_server_gone_training_waits_and_then_says_why(config, runner,
     assert time.monotonic() - began >= 5
 
 
-@pytest.mark.usefixtures("each_route")
+@pytest.mark.usefixtures("each_carrier")
 def test_a_draining_server_loses_no_episode(config, runner, serve):
     old, new = (serve("tests.sims:Counter", "--init=step_s=0.002") for _ in range(2))
     own = runner(config([old.address, new.address]))
@@ -190,7 +190,7 @@ def test_one_broken_server_does_not_stop_the_run(room, config, runner, serve):
     assert good.status().load.used == min(room, 4)
 
 
-@pytest.mark.usefixtures("each_route")
+@pytest.mark.usefixtures("each_carrier")
 def test_a_hang_in_a_packed_process_penalises_nobody(config, runner):
     made = config(
         "local://tests.sims:Flaky?per_process=4",

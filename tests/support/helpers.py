@@ -14,6 +14,7 @@ import psutil
 import pytest
 
 from sim_protocol.transport.addresses import READY_LINE
+from sim_protocol.transport.auth import find_token
 from sim_protocol.v1 import simulator_pb2 as pb
 from sim_protocol.v1.simulator_pb2_grpc import SimulatorStub
 from tests import ROOT
@@ -38,12 +39,12 @@ class Server:
         self.port = int(self.address.rpartition(":")[2])
 
     def log(self):
-        self._log.seek(0)
-        return self._log.read()
+        return os.pread(self._log.fileno(), 1 << 24, 0).decode(errors="replace")
 
     def status(self):
         with channel(self.address) as opened:
-            return SimulatorStub(opened).GetStatus(pb.StatusRequest(), timeout=10)
+            metadata = [("authorization", f"Bearer {find_token(self.address)}")]
+            return SimulatorStub(opened).GetStatus(pb.StatusRequest(), timeout=10, metadata=metadata)
 
     def family(self):
         return psutil.Process(self.process.pid).children(recursive=True)

@@ -26,7 +26,8 @@ from ray.rllib.utils.numpy import flatten_inputs_to_1d_tensor
 from ray.rllib.utils.spaces.space_utils import batch as stack
 from ray.rllib.utils.spaces.space_utils import clip_action, get_base_struct_from_space, unsquash_action
 
-from bridge.batching.batch import INFO, Batch, action_rows
+from bridge.batching.actions import action_rows
+from bridge.batching.batch import INFO, Batch
 from bridge.masks import find_mask
 from bridge.pool.events import Result
 from bridge.rllib.compat import is_stock_pipeline

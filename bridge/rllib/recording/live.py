@@ -16,7 +16,8 @@ from ray.rllib.utils.metrics import (
 from ray.rllib.utils.spaces.space_utils import batch as stack
 from ray.rllib.utils.spaces.space_utils import unbatch
 
-from bridge.batching.batch import INFO, Batch, action_rows
+from bridge.batching.actions import action_rows
+from bridge.batching.batch import INFO, Batch
 from bridge.masks import find_mask
 from bridge.pool.events import Result
 from bridge.rllib.learning.modules import LEGAL

@@ -9,7 +9,8 @@ from ray.rllib.env.multi_agent_env_runner import MultiAgentEnvRunner
 from ray.rllib.env.multi_agent_episode import MultiAgentEpisode
 from ray.rllib.utils.metrics import WEIGHTS_SEQ_NO
 
-from bridge.batching.batch import Batch, value_rows
+from bridge.batching.actions import value_rows
+from bridge.batching.batch import Batch
 from bridge.masks import has_choices
 from bridge.pool.events import Result
 from bridge.rllib import compat

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import logging
 import shlex
+import time
 from collections import Counter
 
-from bridge.pool.events import Fault, Result, State
+from bridge.pool.events import Cause, Fault, Result
 from bridge.pool.pool import Pool
+from bridge.pool.state import State
 from bridge.rllib.sampling.episodes import Episode
 from bridge.rllib.sampling.failures import FailurePolicy
 from bridge.rllib.sampling.quota import Quota
-from sim_protocol.errors import InstanceLostError, RemoteSimError
+from sim_protocol.errors import RemoteSimError
 from sim_protocol.log_throttle import ThrottledLog
 from sim_protocol.spaces import EVERYONE, of_actors
 
@@ -38,20 +40,20 @@ class FaultHandler:
     def handle(self, fault: Fault, episode: Episode, seen: set[str], quota: Quota) -> Result | None:
         """Gives up the instance. Returns a last step for the episode, if crashes are to be penalised.
 
-        `seen` holds the errors of the faults that came with this one.
+        `seen` holds the incidents of the faults that came with this one.
 
         Raises:
             RemoteSimError: if the run cannot go on.
         """
-        error, server = fault.error, fault.server
-        is_innocent = type(error) is InstanceLostError
-        # The end of a packed process comes once for each instance in it, and its culprit is unknown.
-        is_shared = isinstance(error, InstanceLostError) and server is not None and server.is_packed
-        is_first_report = not ((is_innocent or is_shared) and str(error) in seen)
-        seen.add(str(error))
+        error = fault.error
+        server = fault.server
+        is_first_report = not fault.incident or fault.incident not in seen
+        seen.add(fault.incident)
+        # Where the culprit is unknown, the first instance to report the end of a process stands for all.
+        is_blamed = fault.cause is Cause.OWN or (fault.cause is Cause.SHARED and is_first_report)
         self._pool.release(fault.slot)
         self.counts["faults"] += is_first_report
-        if not is_innocent and is_first_report and (episode.latest or self.policy.has_worked):
+        if is_blamed and (episode.latest or self.policy.has_worked):
             self._warn(f"{error}{self._save(episode, error)}")
 
         if episode.latest is None:
@@ -59,8 +61,8 @@ class FaultHandler:
             starting = [slot.index for slot in self._pool.slots if slot.state in _STARTING]
             if self.policy.never_starts(starting) and not quota.others_worked_within(5):
                 raise error
-        elif server and not is_innocent and is_first_report:
-            episode.is_penalised = self._settings.crash_penalty is not None and not is_shared
+        elif server and is_blamed:
+            episode.is_penalised = self._settings.crash_penalty is not None and fault.cause is Cause.OWN
             episode.retry_s = self.policy.episode_failed(
                 server.address, server.most_instances, episode.steps, is_penalised=episode.is_penalised
             )
@@ -69,8 +71,8 @@ class FaultHandler:
                 raise type(error)(
                     f"on every server, ten or more episodes in a row have failed. In the last, {error}{advice}"
                 )
-        if server and not is_innocent:
-            server.avoid()
+        if server and is_blamed:
+            server.avoid(time.monotonic())
         return self._penalty(episode.latest, error) if episode.latest and episode.is_penalised else None
 
     def _penalty(self, latest: Result, error: RemoteSimError) -> Result:
@@ -91,7 +93,7 @@ class FaultHandler:
             path = episode.actions.save(self._settings.fault_dir, self._settings.init, error, self.allows_infinity)
         except OSError as problem:
             return f"\nThe episode could not be saved: {problem}"
-        return f"\nTo repeat it: remote-sim replay {shlex.quote(str(path))} {shlex.quote(self._settings.target)}"
+        return f"\nTo repeat it: remote-sim replay {shlex.quote(str(path))} {shlex.quote(self._settings.target_name)}"
 
     def is_starting(self) -> bool:
         """Whether an instance is on its way, with no failed start since the last episode began."""

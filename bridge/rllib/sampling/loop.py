@@ -15,8 +15,9 @@ from typing import Callable
 
 from bridge.batching.batch import Batch
 from bridge.batching.finite import find_non_finite
-from bridge.pool.events import Event, Fault, Result, State
+from bridge.pool.events import Event, Fault, Result
 from bridge.pool.pool import Pool
+from bridge.pool.state import State
 from bridge.rllib.recording.base import CUT, Mode, Recorder
 from bridge.rllib.sampling.episodes import Ending, Episode
 from bridge.rllib.sampling.faults import FaultHandler
