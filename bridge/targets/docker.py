@@ -94,7 +94,7 @@ class DockerTarget(OwnedTarget):
             self._image,
             environment={
                 # For a user that the image does not know by name, whom `getpass` could not look up.
-                **({"LOGNAME": "sim"} if "user" in self._arguments else {}),
+                **({"LOGNAME": "sim"} if str(self._arguments.get("user"))[0].isdigit() else {}),
                 **self._passed_on,
                 **self._environment,
                 **variables,

@@ -1,7 +1,8 @@
 # From the top of the checkout:
 #   docker build -f deploy/docker/Dockerfile -t remote-sim .
 #   docker build -f deploy/docker/Dockerfile -t remote-sim-trainer --build-arg EXTRAS=rllib,k8s,kuberay .
-# The base image needs Python 3.8 or later, with its venv module, and libstdc++. A trainer needs a Python that Ray runs on.
+# The base image needs Python 3.8 or later, with its venv module, and libstdc++.
+# A trainer's needs a Python that Ray runs on.
 ARG BASE_IMAGE=python:3.12-slim
 FROM ${BASE_IMAGE}
 
@@ -16,9 +17,12 @@ USER root
 RUN python3 -m venv /opt/remote-sim \
  && packages=$(/opt/remote-sim/bin/python -c 'import site; print(site.getsitepackages()[0])') \
  && while read -r path; do \
-      [ -d "$path" ] || continue; \
+      [ -d "$path" ] && [ "$path" != "$packages" ] || continue; \
       printf 'import site; site.addsitedir("%s")\n' "$path" >> "$packages/base-image.pth"; \
-      until [ "$path" = / ]; do [ -n "$(find "$path" -prune -perm -o+x)" ] || chmod o+x "$path"; path=$(dirname "$path"); done; \
+      until [ "$path" = / ]; do \
+        find "$path" -prune -type d ! -perm -o+x -exec chmod o+x {} +; \
+        path=$(dirname "$path"); \
+      done; \
     done < /tmp/base-paths \
  && rm /tmp/base-paths \
  && { grep -q '^[^:]*:[^:]*:10001:' /etc/passwd || echo 'sim:x:10001:10001::/sim:/bin/sh' >> /etc/passwd; } \

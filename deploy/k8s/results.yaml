@@ -25,6 +25,7 @@ spec:
       imagePullPolicy: IfNotPresent
       # If the script is killed, the pod still lets go of the volume after a day.
       command: [sleep, "86400"]
+      workingDir: /runs
       ports:
         - {name: tensorboard, containerPort: 6006}
       resources:

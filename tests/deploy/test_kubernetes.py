@@ -161,6 +161,7 @@ def test_max_replicas_scales_up_and_back_even_after_a_killed_trainer(cluster, ra
 def scaler(cluster, monkeypatch):
     """A run's scaler with little patience, on a Deployment of one pod."""
     monkeypatch.setattr("bridge.targets.k8s.room.PATIENCE_S", 1)
+    monkeypatch.setattr("bridge.targets.k8s.room.REFUSED_PATIENCE_S", 1)
     monkeypatch.setattr("bridge.targets.k8s.scaler._RENEW_S", 0.1)
     settle_at(cluster, 1)
     scaler = Scaler(TARGET)

@@ -1,10 +1,10 @@
 """When pods are given up, and asked for again."""
 
 from bridge.targets.k8s.fleet import Fleet
-from bridge.targets.k8s.room import FIRST_RETRY_S, PATIENCE_S, Room
+from bridge.targets.k8s.room import FIRST_RETRY_S, PATIENCE_S, REFUSED_PATIENCE_S, Room
 
-FULL = Fleet(replicas=10, placed=4, obstacle="Insufficient cpu")
-SETTLED = Fleet(replicas=4, placed=4, obstacle="")
+FULL = Fleet(replicas=10, placed=4, leaving=0, obstacle="Insufficient cpu")
+SETTLED = Fleet(replicas=4, placed=4, leaving=0, obstacle="")
 
 
 def test_pods_are_given_up_only_after_an_unbroken_wait():
@@ -30,7 +30,19 @@ def test_they_are_asked_for_again_ever_less_often():
 
 def test_one_pod_makes_way_for_a_rolling_update_but_no_second():
     room = Room()
-    room.next_limit(4, Fleet(4, 4, "Insufficient cpu"), 0)
-    assert room.next_limit(4, Fleet(4, 4, "Insufficient cpu"), PATIENCE_S) == 3
-    room.next_limit(3, Fleet(3, 3, "Insufficient cpu"), PATIENCE_S + 1)
-    assert room.next_limit(3, Fleet(3, 3, "Insufficient cpu"), 2 * PATIENCE_S + 1) == 3
+    room.next_limit(4, Fleet(4, 4, 0, "Insufficient cpu"), 0)
+    assert room.next_limit(4, Fleet(4, 4, 0, "Insufficient cpu"), PATIENCE_S) == 3
+    room.next_limit(3, Fleet(3, 3, 0, "Insufficient cpu"), PATIENCE_S + 1)
+    assert room.next_limit(3, Fleet(3, 3, 0, "Insufficient cpu"), 2 * PATIENCE_S + 1) == 3
+
+
+def test_the_place_of_a_pod_that_is_finishing_its_episodes_is_waited_for():
+    room = Room()
+    updating = Fleet(replicas=4, placed=4, leaving=1, obstacle="Insufficient cpu")
+    assert [room.next_limit(None, updating, step * PATIENCE_S) for step in range(4)] == [None] * 4
+
+
+def test_a_quota_is_not_waited_for():
+    room = Room()
+    refused = FULL._replace(obstacle="exceeded quota", is_refused=True)
+    assert [room.next_limit(None, refused, now) for now in (0, REFUSED_PATIENCE_S)] == [None, 4]

@@ -13,10 +13,12 @@ class Fleet(NamedTuple):
     """A Deployment's pods at one moment."""
 
     replicas: int
-    # Pods that have a node, and are not on their way out.
+    # Pods that have a node, and those among them that are on their way out.
     placed: int
+    leaving: int
     # Why the API server or the scheduler takes no more pods. It is empty if nothing is held up.
     obstacle: str
+    is_refused: bool = False
 
 
 def find_deployment(cluster: Cluster, selector: dict[str, str]) -> Resource:
@@ -40,14 +42,16 @@ def read_fleet(cluster: Cluster) -> Fleet:
     """Asks the API server."""
     selector = cluster.selector()
     deployment = find_deployment(cluster, selector)
-    pods = [
-        pod
-        for pod in cluster.pods(selector)
-        if "deletionTimestamp" not in pod["metadata"] and pod["status"].get("phase") not in ("Failed", "Succeeded")
-    ]
-    waiting = [pod for pod in pods if not pod["spec"].get("nodeName")]
-    obstacles = [refusal(deployment), *(_message(pod, "PodScheduled", "False") for pod in waiting)]
-    return Fleet(deployment["spec"].get("replicas", 0), len(pods) - len(waiting), next(filter(None, obstacles), ""))
+    pods = [pod for pod in cluster.pods(selector) if pod["status"].get("phase") not in ("Failed", "Succeeded")]
+    placed = [pod for pod in pods if pod["spec"].get("nodeName")]
+    obstacles = [refusal(deployment), *(_message(pod, "PodScheduled", "False") for pod in pods)]
+    return Fleet(
+        replicas=deployment["spec"].get("replicas", 0),
+        placed=len(placed),
+        leaving=sum("deletionTimestamp" in pod["metadata"] for pod in placed),
+        obstacle=next(filter(None, obstacles), ""),
+        is_refused=bool(refusal(deployment)),
+    )
 
 
 def refusal(deployment: Resource) -> str:

@@ -11,6 +11,8 @@ import math
 from bridge.targets.k8s.fleet import Fleet
 
 PATIENCE_S = 60.0
+# No autoscaler adds to a quota, and no priority wins a trainer's share of it back.
+REFUSED_PATIENCE_S = 5.0
 FIRST_RETRY_S = 300.0
 _LONGEST_RETRY_S = 3600.0
 
@@ -36,13 +38,13 @@ class Room:
             self._retry_s = min(2 * self._retry_s, _LONGEST_RETRY_S)
             self._blocked_since = math.inf
             return None
-        if now - self._blocked_since < PATIENCE_S:
+        if now - self._blocked_since < (REFUSED_PATIENCE_S if fleet.is_refused else PATIENCE_S):
             return limit
         self._blocked_since = math.inf
         if fleet.placed < fleet.replicas:
             return fleet.placed
-        # Only a rolling update's extra pod waits. If one free place does not help it, more will not either.
-        if self._has_made_way:
+        # Only a rolling update's new pods wait. If one free place does not help them, more will not either.
+        if fleet.leaving or self._has_made_way:
             return limit
         self._has_made_way = True
         return fleet.replicas - 1
