@@ -8,8 +8,6 @@ from pathlib import Path
 
 import click
 
-from bridge.settings import number
-from bridge.targets.sizes import SIZE_EXAMPLE, size_in_bytes
 from sim_cli.scaffold import render
 from sim_cli.scaffold.context import Context
 from sim_cli.scaffold.next_steps import next_steps
@@ -19,6 +17,7 @@ from sim_cli.scaffold.wheel import pack_wheel
 from sim_cli.scaffold.writing import write_new_files
 from sim_protocol.errors import ConfigError
 from sim_protocol.limits import MAX_INSTANCES
+from sim_protocol.sizes import SIZE_EXAMPLE, size_in_bytes
 
 # KubeRay allows 47 characters for a name with its run's suffix.
 _NAME = r"[a-z]([-a-z0-9]{0,30}[a-z0-9])?"
@@ -38,7 +37,7 @@ def _checked(text: str, pattern: str, option: str, expected: str) -> re.Match[st
 
 def _cpus(text: str) -> float:
     try:
-        cpus = number(text[:-1]) / 1000 if text.endswith("m") else number(text)
+        cpus = float(text[:-1]) / 1000 if text.endswith("m") else float(text)
     except ValueError:
         cpus = 0
     if not 0.01 <= cpus <= 10_000:

@@ -13,8 +13,8 @@ from docker.types import DeviceRequest, Mount
 
 from bridge.settings import count, number
 from bridge.targets.base import Option
-from bridge.targets.sizes import SIZE_EXAMPLE, size_in_bytes
 from sim_protocol.errors import ConfigError
+from sim_protocol.sizes import SIZE_EXAMPLE, size_in_bytes
 
 _MOUNT = re.compile(r"(?P<source>.+?):(?P<target>/[^:]*)(:(?P<mode>ro|rw))?")
 _ALL_GPUS = -1

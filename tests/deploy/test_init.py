@@ -5,6 +5,7 @@ import os
 import shlex
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -165,3 +166,8 @@ def test_nothing_is_overwritten(obstacle):
     result = init("tank:Tank", "--out=out")
     assert result.exit_code and "nothing was written" in result.stderr.lower()
     assert contents(".") == before
+
+
+def test_it_does_without_the_client_which_needs_a_newer_gymnasium_than_a_server():
+    script = "import sys, sim_cli.init; sys.exit('bridge' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
