@@ -41,14 +41,18 @@ def _cpus(text: str) -> float:
     except ValueError:
         cpus = 0
     if not 0.01 <= cpus <= 10_000:
-        raise ValueError(f"{text!r} is not a number of CPUs, such as 2, 0.5 or 500m")
+        raise click.BadParameter(f"{text!r} is not a number of CPUs, such as 2, 0.5 or 500m")
     return round(cpus, 3)
 
 
 def _memory(text: str) -> int:
-    if size_in_bytes(text) < _LEAST_MEMORY:
-        raise ValueError(f"{text} is less than the 128Mi that a server needs")
-    return size_in_bytes(text)
+    try:
+        size = size_in_bytes(text)
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from None
+    if size < _LEAST_MEMORY:
+        raise click.BadParameter(f"{text} is less than the 128Mi that a server needs")
+    return size
 
 
 @click.command()
