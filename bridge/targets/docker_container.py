@@ -17,6 +17,7 @@ import requests
 from docker.models.containers import Container
 
 from bridge.targets.output_log import write_output
+from sim_protocol.text import printable
 from sim_protocol.transport.addresses import READY_LINE
 
 log = logging.getLogger("bridge.targets.docker")
@@ -79,7 +80,7 @@ class ServerContainer:
         with contextlib.suppress(OSError, docker.errors.DockerException), contextlib.closing(self._output._response):
             for chunk in self._output:
                 for line in chunk.decode(errors="replace").splitlines():
-                    self._take_line(line[:1000])
+                    self._take_line(printable(line[:1000]))
 
     def _take_line(self, line: str) -> None:
         self.last_lines.append(line)

@@ -9,6 +9,7 @@ import pytest
 from bridge import ConfigError, InstanceLostError, NoServerError, RemoteSimEnv, RemoteSimVectorEnv, autoconfigure
 from bridge.settings import Settings
 from bridge.survey import survey_target
+from bridge.targets.docker_container import ServerContainer
 from bridge.testing import sim_server  # noqa: F401
 from tests import ROOT
 from tests.deploy.images import SERVER, docker, example_image, puppet_image, server_image
@@ -18,6 +19,10 @@ from tests.support.helpers import CLI, eventually, require, require_programs
 
 def containers(pid=None):
     return docker("ps", "-aq", f"--filter=label=remote-sim.owner={socket.gethostname()}:{pid or os.getpid()}").split()
+
+
+def routes(env):
+    return [server._route for server in env._blocking.pool.servers.connections.values()]
 
 
 def test_ppo_trains_on_containers_of_the_example(ray_cluster):
@@ -90,6 +95,7 @@ def test_the_fixture_for_users(sim_server, closing):  # noqa: F811
 
 
 def test_the_compose_files_simulators_serve(cleanup, closing, monkeypatch):
+    monkeypatch.setattr("bridge.connections.direct.PROBE_S", 60)
     require_programs("docker-compose")
     monkeypatch.setenv("REMOTE_SIM_TOKEN", "for-this-test")
     variables = {**os.environ, "SIMULATOR_IMAGE": server_image()}
@@ -105,11 +111,26 @@ def test_the_compose_files_simulators_serve(cleanup, closing, monkeypatch):
     )
     env = closing(RemoteSimVectorEnv({"target": addresses.split(), "num_envs": 12, "connect_timeout_s": 60}))
     assert env.reset()[0].shape == (12, 4)
+    assert [(route.carrier, route.port) for route in routes(env)] == [("tcp", 50053)] * 3
 
 
 def in_container(script):
     [container] = containers()
     return docker("exec", container, "sh", "-ec", script)
+
+
+@pytest.mark.parametrize("is_own_address_reachable", [True, False])
+def test_steps_take_the_data_port(is_own_address_reachable, closing, monkeypatch):
+    monkeypatch.setattr("bridge.connections.direct.PROBE_S", 60)
+    monkeypatch.setattr("bridge.connections.direct._BETTER_ROUTE_S", 30)
+    if not is_own_address_reachable:  # As on Docker Desktop.
+        monkeypatch.setattr(ServerContainer, "own_hosts", lambda _: [])
+    env = closing(RemoteSimEnv(f"docker://{server_image()}"))
+    env.reset()
+    assert env.step(0)[1] == 1
+    [route] = routes(env)
+    assert route.carrier == "tcp"
+    assert (route.host != "127.0.0.1", route.port == 50053) == (is_own_address_reachable,) * 2
 
 
 def test_the_options_limit_the_container(closing):

@@ -221,6 +221,22 @@ def test_an_api_server_that_begins_to_refuse_is_logged(cluster, scaler, closing,
     eventually(lambda: "RBAC" not in target.explain())
 
 
+def test_pods_take_steps_directly_and_a_changed_secret_is_logged(cluster, cleanup, closing, caplog, monkeypatch):
+    def set_token(token):
+        cluster.kubectl("patch", "secret/remote-sim", "-p", json.dumps({"stringData": {"token": token}}))
+
+    monkeypatch.setattr("bridge.connections.direct.PROBE_S", 60)
+    settle_at(cluster, 1)
+    env = closing(RemoteSimEnv(TARGET, init={"length": 10**6}))
+    env.reset()
+    assert [server.carrier for server in env._blocking.pool.servers.connections.values()] == ["tcp"]
+    set_token("another")
+    cleanup.callback(settle_at, cluster, 0)
+    cleanup.callback(set_token, TOKEN)
+    scale(cluster, 2)
+    assert eventually(lambda: env.step(0) and re.search("(?s)1 of 2 servers cannot be used.*token", caplog.text), 90)
+
+
 def test_prometheus_finds_the_pods_and_answers_the_boards_queries(cluster, cleanup, closing, tmp_path):
     require_programs("prometheus")
     settle_at(cluster, 1)

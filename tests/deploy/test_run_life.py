@@ -30,6 +30,8 @@ SETTINGS = "seed: 7\nlr: 0.00123\ntrain_batch_size_per_learner: 128\nminibatch_s
 STOP = "--stop-return=200"
 # Far more than anything takes. These waits end as soon as their condition holds.
 WAIT_S = 240
+# The first test also waits for four images to be built.
+pytestmark = pytest.mark.timeout(1500)
 
 
 class User:
@@ -50,7 +52,7 @@ class User:
 
     def run(self, script, *, check=True):
         done = subprocess.run(
-            ["sh", "-ec", script], cwd=self.folder, env=self.variables, capture_output=True, text=True, timeout=500
+            ["sh", "-ec", script], cwd=self.folder, env=self.variables, capture_output=True, text=True, timeout=1200
         )
         assert not (check and done.returncode), f"{script}\n{done.stdout[-3000:]}{done.stderr[-3000:]}"
         return done
