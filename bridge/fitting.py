@@ -63,11 +63,25 @@ def leaves(space: Space, path: Sequence[str | int] = ()) -> Iterator[tuple[Path,
         yield list(path), space
 
 
+def has_same_shapes(found: Spaces, expected: Spaces) -> bool:
+    """Whether a policy for some spaces fits others. Bounds of observations may differ: no model depends on them."""
+
+    def shapes(of: Spaces) -> list[object]:
+        return [(path, type(leaf), leaf.shape, getattr(leaf, "n", None)) for path, leaf in leaves(of.observation)]
+
+    return bool(found.action == expected.action) and repr(shapes(found)) == repr(shapes(expected))
+
+
 def name_of(root: str, path: Path) -> str:
     """A path as a user would write it, as in `observation["arm"][0]`."""
     for key in path:
         root = inside(root, key)
     return root
+
+
+def shape_of(leaf: Space) -> tuple[int, ...]:
+    """The shape of a leaf that is an array."""
+    return leaf.shape or ()
 
 
 def flat_size(leaf: Space) -> int:

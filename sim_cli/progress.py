@@ -7,11 +7,13 @@ import datetime
 import math
 import threading
 import time
-from typing import TYPE_CHECKING, Any, Callable, Mapping, NamedTuple
+from typing import TYPE_CHECKING, Callable, Mapping, NamedTuple
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 
+from bridge.nested import Results
+from bridge.user_text import printable
 from sim_cli.stopping import Stop
 
 if TYPE_CHECKING:
@@ -32,6 +34,13 @@ _STARTING = "start-up"
 _LINE_PERIOD_S = 10.0
 
 
+class Evaluation(NamedTuple):
+    """What an evaluation during training found."""
+
+    mean_return: float
+    kpis: Mapping[str, float]
+
+
 class Figures(NamedTuple):
     """The main figures of an iteration."""
 
@@ -40,8 +49,12 @@ class Figures(NamedTuple):
     mean_return: float
     speed: float
     utilisation: float
-    score: float | None  # the mean return, if it covers enough episodes to judge by, and some new ones
+    # What `best` and --stop-return go by, if this iteration has it. That is the evaluation's return in a run that
+    # has one, and otherwise the mean return, once it covers enough episodes and some new ones.
+    score: float | None
     is_last: bool
+    kpis: Mapping[str, float]
+    evaluation: Evaluation | None
 
 
 def limiting_part(
@@ -66,6 +79,19 @@ def show_return(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:#.4g}"
 
 
+def _evaluation_in(result: Results) -> Evaluation | None:
+    """RLlib repeats the last evaluation's figures in later results, so this goes by the count of new episodes."""
+    sampled = result.get("evaluation", {}).get("env_runners", {})
+    own = sampled.get("remote_sim", {})
+    if not own.get("episodes_new_in_mean"):
+        return None
+    return Evaluation(float(sampled["episode_return_mean"]), own.get("kpis", {}))
+
+
+def _show_kpis(kpis: Mapping[str, float]) -> str:
+    return "".join(f"  {printable(name)} {show_return(value)}" for name, value in kpis.items())
+
+
 class Monitor:
     """Shows a run's progress, and says when it is over."""
 
@@ -84,12 +110,13 @@ class Monitor:
         self._runners = config.num_env_runners or 1
         self._has_learner_thread = hasattr(config, "vtrace") and not (config.num_learners or config.num_env_runners)
         self._enough_episodes = enough_episodes
+        self._is_evaluated = bool(config.evaluation_interval)
         self._said_at = time.monotonic()
         self._began = self._said_at - seconds_before
         self._steps_before = 0
         self._time_left = ""
         self._advised = {_STARTING}
-        self._console = Console(markup=False, highlight=False, soft_wrap=True)
+        self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
         columns = SpinnerColumn(), BarColumn(), TextColumn("{task.description}")
         self._bar = Progress(
             *columns, console=self._console, transient=True, disable=not self._console.is_terminal, auto_refresh=False
@@ -128,9 +155,10 @@ class Monitor:
             if self._bar.disable and time.monotonic() - self._said_at > _LINE_PERIOD_S:
                 self.say(f"  {text}")
 
-    def report(self, result: dict[str, Any]) -> Figures:
+    def report(self, result: Results) -> Figures:
         """Shows an iteration."""
-        sampled, iteration_s = result["env_runners"], result["time_this_iter_s"]
+        sampled = result["env_runners"]
+        iteration_s = result["time_this_iter_s"]
         own = sampled["remote_sim"]
         steps = int(sampled["num_env_steps_sampled_lifetime"])
         self._iteration = result["training_iteration"]
@@ -138,6 +166,9 @@ class Monitor:
         mean_return = float(sampled.get("episode_return_mean", math.nan))
         has_enough = own["episodes_in_mean"] >= self._enough_episodes
         score = mean_return if has_enough and own["episodes_new_in_mean"] else None
+        evaluation = _evaluation_in(result)
+        if self._is_evaluated:
+            score = evaluation.mean_return if evaluation else None
         speed = sampled["num_env_steps_sampled"] / iteration_s
         left_s = self._stop.seconds_left(steps, self._iteration, self.elapsed_s, iteration_s, speed)
         has_reached = score is not None and self._stop.mean_return is not None and score >= self._stop.mean_return
@@ -147,6 +178,10 @@ class Monitor:
         gained = f"return {show_return(mean_return)}" if own["episodes_in_mean"] else "no return yet"
         if own["episodes_in_mean"] and not has_enough:
             gained += f" (of {own['episodes_in_mean']})"
+        kpis = own.get("kpis", {})
+        gained += _show_kpis(kpis)
+        if evaluation:
+            gained += f"  (evaluation: return {show_return(evaluation.mean_return)}{_show_kpis(evaluation.kpis)})"
         faults = f"  faults {own['faults']:.0f} ({own['lost_share']:.0%} of episodes lost)" if own["faults"] else ""
         self.say(
             f"iteration {self._iteration}  {gained}  steps {steps:,}  {speed:,.0f} steps/s  "
@@ -155,9 +190,8 @@ class Monitor:
         if limit not in self._advised:
             self._advised.add(limit)
             self.say(f"  The limit is the {limit}. To go faster, {ADVICE[limit]}.")
-        return Figures(
-            self._iteration, steps, mean_return, speed, own["utilisation"], score, has_reached or left_s <= 0
-        )
+        is_last = has_reached or left_s <= 0
+        return Figures(self._iteration, steps, mean_return, speed, own["utilisation"], score, is_last, kpis, evaluation)
 
     def _show_time_left(self, left_s: float) -> None:
         self._time_left = ""

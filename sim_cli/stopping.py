@@ -1,4 +1,4 @@
-"""When `remote-sim train` stops."""
+"""When `remote-sim train` and `evaluate` stop, and with what exit status."""
 
 from __future__ import annotations
 
@@ -9,6 +9,10 @@ import signal
 import threading
 from types import FrameType
 from typing import Iterator, NamedTuple
+
+import click
+
+from sim_protocol.errors import ConfigError
 
 # An iteration that is nearly over may finish.
 _GRACE_S = 2.0
@@ -42,6 +46,24 @@ class Termination:
         self.is_requested = True
         if is_first and self._may_interrupt:
             raise KeyboardInterrupt
+
+
+class _WrongSettings(click.ClickException):
+    """Exits as a usage error does, so that a scheduler does not try again."""
+
+    exit_code = 2
+
+
+@contextlib.contextmanager
+def exit_statuses(termination: Termination) -> Iterator[None]:
+    """Exits with 2 for a ConfigError in the block, with 130 for Ctrl-C, and with 143 for SIGTERM."""
+    try:
+        yield
+    except ConfigError as error:
+        raise _WrongSettings(str(error)) from None
+    except KeyboardInterrupt:
+        click.echo("interrupted", err=True)
+        raise SystemExit(128 + (signal.SIGTERM if termination.is_requested else signal.SIGINT)) from None
 
 
 class Stop(NamedTuple):

@@ -7,7 +7,6 @@ import dataclasses
 import gc
 import os
 import re
-import signal
 import sys
 import time
 from pathlib import Path
@@ -18,12 +17,14 @@ import click
 import sim_cli.quiet_ray  # noqa: F401
 from bridge.extras import import_with_extra
 from bridge.head_start import HeadStart
+from bridge.kpis import parse_kpis
+from bridge.nested import Nested
 from bridge.rllib.autoconfig.fleet_size import expected_instances
 from bridge.rllib.runs.run_folder import FAULTS, LATEST, SIMULATOR_LOG, FolderInUseError, RunFolder, find_checkpoint
 from bridge.rllib.runs.run_record import RunRecord, comparable
 from bridge.settings import Settings, changed
 from sim_cli.options import Count, read_settings, takes_target
-from sim_cli.stopping import Stop, Termination
+from sim_cli.stopping import Stop, Termination, exit_statuses
 from sim_protocol.errors import ConfigError
 
 _ALGORITHMS = click.Choice(["PPO", "APPO", "IMPALA", "DQN", "SAC"], case_sensitive=False)
@@ -31,12 +32,6 @@ _ALGORITHMS = click.Choice(["PPO", "APPO", "IMPALA", "DQN", "SAC"], case_sensiti
 _HAND_OVER_S = 120.0
 # The keys of the env config that change what is learned. The others say how servers are reached.
 _TASK_KEYS = ("target", "init", "reset_options", "crash_penalty", "max_episode_steps", "action_masks", "lockstep")
-
-
-class _WrongSettings(click.ClickException):
-    """Exits as a usage error does, so that a scheduler does not try again."""
-
-    exit_code = 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,6 +51,8 @@ class _Options:
     auto_resume: bool
     save_every: float
     probe: bool
+    kpi: tuple[str, ...]
+    record: Path | None
 
     @property
     def stop(self) -> Stop:
@@ -67,7 +64,9 @@ class _Options:
 @click.option("--algo", type=_ALGORITHMS, help="[default: PPO]")
 @click.option("--config", "config_file", help="A YAML or JSON file of RLlib settings.")
 @click.option("--seed", type=click.IntRange(0, 2**31 - 1))
-@click.option("--stop-return", type=float, help="Stop when the mean return of at least 20 episodes reaches this.")
+@click.option(
+    "--stop-return", type=float, help="Stop when the mean return, or the evaluation's if there is one, reaches this."
+)
 @click.option("--stop-steps", type=Count(), help="Stop at so many steps, those before a resume included.")
 @click.option("--stop-iterations", type=Count(), help="Stop at so many iterations, likewise.")
 @click.option("--stop-seconds", type=click.FloatRange(0), help="Stop after training for so long.")
@@ -76,9 +75,11 @@ class _Options:
     "--resume", type=click.Path(exists=True, path_type=Path), help="Go on from a run's folder or a checkpoint."
 )
 @click.option("--auto-resume", is_flag=True, help="Go on if --out holds this same run, and start it otherwise.")
+@click.option("--kpi", multiple=True, metavar="KEY:HOW", help="A figure in the info: its sum, mean, last, max or min.")
+@click.option("--record", type=click.Path(file_okay=False, path_type=Path), help="A folder for all transitions.")
 @click.option("--save-every", default=60.0, type=click.FloatRange(0), help="Seconds between checkpoints.")
 @click.option("--probe/--no-probe", default=True, help="Time a few steps first.")
-def train(**arguments: object) -> None:
+def train(**arguments: Nested) -> None:
     """Train on TARGET until a stop condition or Ctrl-C, and save a checkpoint.
 
     The exit status is 0 for a finished run, 2 for wrong options or settings, 130 after Ctrl-C, 143 after SIGTERM,
@@ -86,14 +87,8 @@ def train(**arguments: object) -> None:
     """
     termination = Termination()
     termination.listen()
-    try:
-        with contextlib.ExitStack() as cleanup:
-            _train(_Options(**arguments), termination, cleanup)  # type: ignore[arg-type]
-    except ConfigError as error:
-        raise _WrongSettings(str(error)) from None
-    except KeyboardInterrupt:
-        click.echo("interrupted", err=True)
-        raise SystemExit(128 + (signal.SIGTERM if termination.is_requested else signal.SIGINT)) from None
+    with exit_statuses(termination), contextlib.ExitStack() as cleanup:
+        _train(_Options(**arguments), termination, cleanup)
 
 
 def _train(options: _Options, termination: Termination, cleanup: contextlib.ExitStack) -> None:
@@ -122,6 +117,7 @@ def _train(options: _Options, termination: Termination, cleanup: contextlib.Exit
     if checkpoint:
         saved = training.load_config(checkpoint, for_training=True)
         changes = {**_outputs(folder, saved.env_config), **options.env_config}
+        training.add_outputs(saved, options.kpi, options.record)
         config = training.resumed_config(saved, changes, probe=options.probe)
     else:
         config = training.blank_config(options.algo or "PPO", {})
@@ -129,6 +125,7 @@ def _train(options: _Options, termination: Termination, cleanup: contextlib.Exit
         config.env_config = changed({**_outputs(folder, {}), **config.env_config}, options.env_config)
         if options.seed is not None:
             config.seed = options.seed
+        training.add_outputs(config, options.kpi, options.record)
         survey = head_start.survey() if head_start else None
         config = training.configure(config, probe=options.probe, recommends=True, survey=survey)
     if head_start and config.num_env_runners:  # They start instances of their own.
@@ -142,6 +139,7 @@ def _train(options: _Options, termination: Termination, cleanup: contextlib.Exit
 
 def _check(options: _Options) -> None:
     Settings.parse(options.env_config)
+    parse_kpis(options.kpi)
     if options.resume and (options.algo or options.config_file or options.seed is not None):
         raise click.UsageError("a resumed run keeps its own settings, so leave out --algo, --config and --seed")
     if options.auto_resume and not options.out:

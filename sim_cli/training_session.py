@@ -7,13 +7,14 @@ import dataclasses
 import logging
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Sequence
 
 import click
 
 from bridge.rllib.autoconfig.configure import configure
 from bridge.rllib.autoconfig.defaults import blank_config
 from bridge.rllib.checkpoints import load_config, resumed_config
+from bridge.rllib.plan import kpis_of, update_plan
 from bridge.rllib.runs.ray_session import ray_for, ray_running
 from bridge.rllib.runs.run_folder import BEST, RunFolder
 from bridge.rllib.runs.run_record import RunRecord
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Session",
+    "add_outputs",
     "apply_settings",
     "blank_config",
     "configure",
@@ -48,6 +50,14 @@ def join_cluster(cleanup: contextlib.ExitStack) -> None:
     """Joins the cluster in RAY_ADDRESS, if there is one. Sizing goes by its CPUs."""
     if os.environ.get("RAY_ADDRESS"):
         cleanup.enter_context(ray_running())
+
+
+def add_outputs(config: AlgorithmConfig, kpis: Sequence[str], recording: Path | None) -> None:
+    """Applies --kpi and --record. A resumed run keeps those that are not given again."""
+    if kpis:
+        update_plan(config, {"kpis": list(kpis)})
+    if recording:
+        config.offline_data(output=str(recording), output_write_episodes=False)
 
 
 @dataclasses.dataclass
@@ -94,7 +104,8 @@ def _train(algorithm: Algorithm, session: Session, saver: Saver) -> None:
     folder = session.folder
     stop = session.stop
     enough = min(ENOUGH_EPISODES, algorithm.config.metrics_num_episodes_for_smoothing)
-    records = Records(folder.path)
+    is_evaluated = bool(algorithm.config.evaluation_interval)
+    records = Records(folder.path, [kpi.name for kpi in kpis_of(algorithm.config)], is_evaluated=is_evaluated)
     steps_taken = algorithm.env_runner_group.remote_sim.steps_taken
     monitor = Monitor(stop, algorithm.iteration, steps_taken, algorithm.config, enough, session.seconds_before)
     is_inside_iteration = has_diverged = False
@@ -131,4 +142,5 @@ def _train(algorithm: Algorithm, session: Session, saver: Saver) -> None:
             if saver.checkpoint:
                 monitor.say(f"checkpoint: {saver.checkpoint}")
             if (folder.path / BEST).is_file():
-                monitor.say(f"best, with a return of {folder.best_score:.4g}: {folder.path / BEST}")
+                kind = "an evaluation's return" if is_evaluated else "a return"
+                monitor.say(f"best, with {kind} of {folder.best_score:.4g}: {folder.path / BEST}")

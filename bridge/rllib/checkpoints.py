@@ -14,7 +14,7 @@ from bridge.rllib.plan import stored_description
 from bridge.rllib.runs.run_folder import find_checkpoint
 from bridge.rllib.runs.unpickling import load_leniently
 from bridge.rllib.sampling.metrics import RESULTS_KEY
-from bridge.settings import changed
+from bridge.settings import Settings, changed
 from sim_protocol.errors import ConfigError
 from sim_protocol.spaces import Spaces
 
@@ -53,11 +53,12 @@ def resumed_config(saved: AlgorithmConfig, env_config: dict[str, object], *, pro
     """A checkpoint's config, with changes to its env config, sized anew."""
     saved.env_config = changed(saved.env_config, env_config)
     config = autoconfigure(saved, probe=probe)
-    trained, found = spaces_of(saved), spaces_of(config)
+    trained = spaces_of(saved)
+    found = spaces_of(config)
     if trained.pack() != found.pack():
         raise ConfigError(
             f"the checkpoint was trained on {trained.observation} and {trained.action}, "
-            f"but {config.env_config['target']} has {found.observation} and {found.action}"
+            f"but {Settings.parse(config.env_config).target_name} has {found.observation} and {found.action}"
         )
     return config
 
@@ -72,6 +73,9 @@ def restore(
         target: any target with the same spaces. By default it is the run's own.
         probe: whether to time a few steps first.
         env_config: changes to the run's env config.
+
+    Returns:
+        The algorithm, with the checkpoint's state.
 
     Raises:
         RemoteSimError: if the checkpoint cannot be opened, or the target cannot be used.

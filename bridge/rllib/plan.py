@@ -16,6 +16,7 @@ from ray.rllib.algorithms.dqn import DQNConfig
 from ray.rllib.algorithms.impala import IMPALAConfig
 from ray.rllib.algorithms.sac import SACConfig
 
+from bridge.kpis import Kpi, parse_kpis
 from bridge.rllib.recording.spaces import Fitting
 from bridge.settings import Settings
 from sim_protocol.errors import ConfigError
@@ -26,17 +27,17 @@ ENVS = "num_envs_per_env_runner"
 
 
 class Plan(TypedDict, total=False):
-    """Format 1 has only the keys up to `chosen`."""
+    """Format 1 has only the keys up to `chosen`. Earlier plans also have `scaling`, which is ignored."""
 
     format: int
     description: str  # a serialized Description, in base64
     init: str  # the `repr` of the constructor arguments that it was described with
-    scaling: str  # the ticket of a scaled Kubernetes Deployment
     chosen: dict[str, object]  # the settings that `autoconfigure` made, and makes anew when it is called again
     target: str  # that was described
     fitting: Fitting  # set for the default model
     mask_source: str  # where the simulator gives action masks, if that is known
     step_s: float | None  # as probed
+    kpis: list[str]  # as `--kpi` takes them
     most_envs: int  # how far a runner may raise its count of instances
 
 
@@ -96,6 +97,11 @@ def plan_of(config: AlgorithmConfig) -> Plan:
     if plan.get("format", FORMAT) > FORMAT:
         raise ConfigError("this config or checkpoint was made by a newer remote-sim; upgrade to open it")
     return plan
+
+
+def kpis_of(config: AlgorithmConfig) -> list[Kpi]:
+    """The figures that a config's runners take from the infos."""
+    return parse_kpis(plan_of(config).get("kpis", ()))
 
 
 def update_plan(config: AlgorithmConfig, changes: Plan) -> None:

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import math
 import uuid
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.callbacks.callbacks import RLlibCallback
@@ -14,13 +14,17 @@ from ray.rllib.callbacks.utils import make_callback
 from ray.rllib.env.env_context import EnvContext
 from ray.rllib.env.multi_agent_env_runner import MultiAgentEnvRunner
 from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
+from ray.rllib.utils.typing import StateDict
 
-from bridge.fitting import leaves
+from bridge.fitting import has_same_shapes
 from bridge.head_start import take_started
 from bridge.masks import has_choices
 from bridge.pool.pool import Pool
+from bridge.rllib import compat
 from bridge.rllib.compat import is_stock_pipeline
 from bridge.rllib.learning.threads import ThreadLimit
+from bridge.rllib.offline.output import open_writer
+from bridge.rllib.offline.writer import TransitionWriter
 from bridge.rllib.plan import Style, max_seeds_per_call, most_envs, plan_of, stored_description, style_of
 from bridge.rllib.recording.base import Chunk, Mode, Recorder
 from bridge.rllib.recording.columns import ColumnRecorder, only_flattens
@@ -47,17 +51,18 @@ else:
 class _Runner(_StockRunner):
     """Replaces the stepping of a stock runner. Its weights, connectors and checkpoints stay."""
 
-    def __init__(self, *, config: AlgorithmConfig, **kwargs: Any) -> None:
+    def __init__(self, *, config: AlgorithmConfig, worker_index: int | None = None, **kwargs: object) -> None:
         if config.is_multi_agent != isinstance(self, MultiAgentEnvRunner):
             raise ConfigError("this runner does not fit the config's agents; let `autoconfigure` choose it")
         self._settings = Settings.parse(config.env_config)
         self._pool: Pool | None = None
         self._sampler: Sampler | None = None
+        self._writer: TransitionWriter | None = None
         self._driver: DriverState | None = None
         self._drivers_options = repr(self._settings.reset_options)
-        self.run_state = RunState(config, kwargs.get("worker_index") or 0)
+        self.run_state = RunState(config, worker_index or 0)
         self.has_sampled = False
-        super().__init__(config=config, **kwargs)
+        super().__init__(config=config, worker_index=worker_index, **kwargs)
 
     def make_env(self) -> None:
         """Takes up the config's `env_config`. After a change of it, episodes start anew on new instances."""
@@ -70,10 +75,12 @@ class _Runner(_StockRunner):
             self._pool = self._sampler = None
         self.num_envs = most_envs(self.config)
         description = stored_description(self.config) or self._connect().description
-        self._view = PolicySpaces(Spaces.unpack(description.spaces), plan_of(self.config).get("fitting"))
-        if self._view.real.multi_agent != self.config.is_multi_agent:
+        self.policy_spaces = PolicySpaces(Spaces.unpack(description.spaces), plan_of(self.config).get("fitting"))
+        if self.policy_spaces.real.multi_agent != self.config.is_multi_agent:
             raise ConfigError("the simulator and the config disagree on being multi-agent; see `config.multi_agent`")
-        self.env = self._view.spaces_only_env(self.config.num_envs_per_env_runner)
+        # RLlib's multi-agent runner looks up a sub-env for each slot, and the count of slots in use may grow.
+        count = self.num_envs if self.config.is_multi_agent else self.config.num_envs_per_env_runner
+        self.env = self.policy_spaces.spaces_only_env(count)
         if self.worker_index or not self.config.num_env_runners:
             # Claims a share before the others take everything. RLlib would hide an error raised
             # here, so it is left to come again in `sample()`.
@@ -83,7 +90,7 @@ class _Runner(_StockRunner):
         context = EnvContext(self.config.env_config, worker_index=self.worker_index, num_workers=self.num_workers)
         make_callback(
             "on_environment_created",
-            self._callbacks,
+            compat.callbacks_of(self),
             self.config.callbacks_on_environment_created,
             kwargs={"env_runner": self, "metrics_logger": self.metrics, "env": self.env, "env_context": context},
         )
@@ -106,15 +113,17 @@ class _Runner(_StockRunner):
         """Whether the user listens to single episodes."""
         return any(
             getattr(self.config, f"callbacks_{name}")
-            or any(getattr(type(own), name, None) is not getattr(RLlibCallback, name) for own in self._callbacks)
+            or any(
+                getattr(type(own), name, None) is not getattr(RLlibCallback, name) for own in compat.callbacks_of(self)
+            )
             for name in _EPISODE_CALLBACKS
         )
 
     @functools.cached_property
     def has_own_connectors(self) -> bool:
         """Whether the pipelines do more than RLlib's default ones and flattening, however they came to."""
-        is_plain = is_stock_pipeline(self._env_to_module) or only_flattens(self._env_to_module)
-        return not (is_plain and is_stock_pipeline(self._module_to_env))
+        is_plain = is_stock_pipeline(compat.env_to_module(self)) or only_flattens(compat.env_to_module(self))
+        return not (is_plain and is_stock_pipeline(compat.module_to_env(self)))
 
     def make_recorder(self) -> Recorder:
         """The quickest recorder that serves this config."""
@@ -124,25 +133,32 @@ class _Runner(_StockRunner):
             kind = MultiAgentRecorder
         elif needs_episodes or self.module.is_stateful():
             kind = LiveRecorder
-        return kind(self, self._view, obeys_masks=self.obeys_masks)
+        return kind(self, self.policy_spaces, obeys_masks=self.obeys_masks)
 
     @property
     def obeys_masks(self) -> bool:
         """Whether action masks apply. A module of the user's own must see to them itself."""
         is_default_model = "fitting" in plan_of(self.config)
-        return is_default_model and self._settings.action_masks and has_choices(self._view.real.action)
+        return is_default_model and self._settings.action_masks and has_choices(self.policy_spaces.real.action)
+
+    @property
+    def allows_infinity(self) -> bool:
+        """Whether observations may hold infinities. A module of the user's own may take them, as an additive mask."""
+        return "fitting" not in plan_of(self.config) and compat.module_spec(self.config) is not None
 
     def _start_sampler(self) -> Sampler:
         pool = self._connect()
-        if not _has_same_shapes(pool.spaces, self._view.real):
+        expected = self.policy_spaces.real
+        if not has_same_shapes(pool.spaces, expected):
             raise ConfigError(
-                f"the policy was made for {self._view.real.observation} and {self._view.real.action}, but "
-                f"{self._settings.target} with this `init` has {pool.spaces.observation} and {pool.spaces.action}"
+                f"the policy was made for {expected.observation} and {expected.action}, but "
+                f"{self._settings.target_name} with this `init` has {pool.spaces.observation} and {pool.spaces.action}"
             )
         ThreadLimit(may_grow=False)
-        # A module of the user's own may take infinities, as an additive action mask has.
-        allows_infinity = "fitting" not in plan_of(self.config) and self.config._rl_module_spec is not None
-        return Sampler(self, pool, self.run_state, self.make_recorder, allows_infinity=allows_infinity)
+        self._writer = open_writer(self.config, pool.spaces)
+        return Sampler(
+            self, pool, self.run_state, self.make_recorder, self._writer, allows_infinity=self.allows_infinity
+        )
 
     def brief(self, driver: DriverState) -> None:
         """Takes in what the driver sends with each call."""
@@ -175,7 +191,7 @@ class _Runner(_StockRunner):
         num_timesteps: int | None = None,
         num_episodes: int | None = None,
         force_reset: bool = False,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> list[Chunk]:
         """As RLlib's. With neither count, it collects this runner's part of a round."""
         self._is_round = num_timesteps is None and num_episodes is None
@@ -238,28 +254,23 @@ class _Runner(_StockRunner):
             timeout_s = config.sample_timeout_s
         return float(timeout_s * _SHARE_OF_TIMEOUT if timeout_s else math.inf)
 
-    def get_state(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+    def get_state(self, *args: object, **kwargs: object) -> StateDict:
         """As RLlib's, with the seeds and the scenario."""
         return {**super().get_state(*args, **kwargs), RESULTS_KEY: self.run_state.save()}
 
-    def set_state(self, state: dict[str, Any]) -> None:
+    def set_state(self, state: StateDict) -> None:
         """As RLlib's, with the seeds and the scenario."""
         super().set_state(state)
         self.run_state.load(state.get(RESULTS_KEY))
 
     def stop(self) -> None:
-        """Frees the instances."""
-        if self._pool:
-            self._pool.close()
-
-
-def _has_same_shapes(found: Spaces, expected: Spaces) -> bool:
-    """Bounds of observations may differ, since a model does not depend on them."""
-
-    def shapes(of: Spaces) -> list[object]:
-        return [(path, type(leaf), leaf.shape, getattr(leaf, "n", None)) for path, leaf in leaves(of.observation)]
-
-    return found.action == expected.action and repr(shapes(found)) == repr(shapes(expected))
+        """Frees the instances, and writes the transitions that are left."""
+        try:
+            if self._writer:
+                self._writer.close()
+        finally:
+            if self._pool:
+                self._pool.close()
 
 
 class RemoteSimEnvRunner(_Runner, SingleAgentEnvRunner):

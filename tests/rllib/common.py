@@ -1,15 +1,22 @@
 from collections import defaultdict
 
 import numpy as np
+from click.testing import CliRunner
 from ray.rllib.algorithms.ppo import PPOConfig
 
 from bridge import RemoteSimEnv, autoconfigure
 from bridge.rllib.autoconfig.configure import configure
 from bridge.rllib.autoconfig.defaults import blank_config
 from bridge.rllib.runs.settings_file import apply_settings
+from sim_cli import main
 from tests import sims
 
 SMALL_MODEL = {"fcnet_hiddens": [16]}
+
+
+def command(*arguments):
+    """Runs `remote-sim` in this process, which saves the seconds that loading RLlib takes."""
+    return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
 
 
 def base_config(target, kind=PPOConfig, **env_config):

@@ -1,9 +1,17 @@
+import sys
+
 import pytest
 
 from bridge import autoconfigure
 from bridge.rllib.runs.ray_session import ray_for
 from tests.rllib.common import local_runner
 from tests.support.helpers import Server
+
+
+@pytest.fixture(autouse=True)
+def own_import_path(monkeypatch):
+    """Commands that run in this process add their working folder to it."""
+    monkeypatch.setattr(sys, "path", list(sys.path))
 
 
 @pytest.fixture(scope="session")

@@ -27,6 +27,7 @@ from bridge import (
     restore,
     set_reset_options,
 )
+from bridge.rllib.sampling import quota
 from tests import sims
 from tests.rllib.common import assert_replays, base_config
 from tests.support.helpers import eventually
@@ -72,7 +73,9 @@ def test_each_algorithm_trains_and_its_weights_reach_the_runners(kind, target, r
         assert time.monotonic() < deadline
         result = algorithm.train()
         chunks += kept(algorithm)
-    assert 0 <= result["env_runners"]["remote_sim"]["utilisation"] <= 1
+    own = result["env_runners"]["remote_sim"]
+    # The reported share is capped at 1, so it equals this one only if the times themselves are possible.
+    assert 0 < own["utilisation"] == own["simulator_busy_s"] / own["simulator_held_s"]
     if kind is not SACConfig:
         assert_replays(chunks)
     if kind in (DQNConfig, SACConfig):  # With one env, each runner's step would bring one update.
@@ -286,3 +289,18 @@ def test_the_plain_env_works_in_stock_runners(mode, counter, ray_cluster, cleanu
     cleanup.callback((algorithm := config.build_algo()).stop)
     assert steps(algorithm.train()) >= 200
     assert caplog.text.count("stepping in turn") == (mode == "sync")
+
+
+class StuckCounter(quota.SharedStepCounter):
+    def add(self, *arguments):
+        time.sleep(1e6)
+
+
+def test_a_step_counter_that_never_answers_leaves_each_runner_its_share(ray_cluster, monkeypatch, cleanup):
+    monkeypatch.setattr(quota, "_ANSWER_S", 0.2)
+    counter = ray_cluster.remote(num_cpus=0)(StuckCounter).remote()
+    cleanup.callback(ray_cluster.kill, counter)
+    shared = quota.Quota(100, counter, round_number=0, runners=4)
+    shared.own = 10
+    assert shared.remaining(is_working=True) == 15
+    assert not quota.Quota(100, counter).others_worked_within(1e9)

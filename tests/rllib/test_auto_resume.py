@@ -3,14 +3,12 @@
 import json
 import signal
 import subprocess
-import sys
 
 import pytest
-from click.testing import CliRunner
 
 from bridge.rllib.runs.run_folder import find_checkpoint
 from bridge.rllib.runs.run_record import RunRecord, comparable
-from sim_cli import main
+from tests.rllib.common import command
 from tests.support.helpers import CLI
 
 SETTINGS = "train_batch_size_per_learner: 100\nnum_epochs: 1\nnum_envs_per_env_runner: 2\nnum_env_runners: 0\n"
@@ -20,16 +18,13 @@ JOB = [
 ]
 
 
-@pytest.fixture
-def command(tmp_path, monkeypatch):
-    """Runs the command in this process."""
+@pytest.fixture(autouse=True)
+def with_settings(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("sys.path", list(sys.path))
     (tmp_path / "settings.yaml").write_text(SETTINGS)
-    return lambda *arguments: CliRunner().invoke(main, arguments, catch_exceptions=False)
 
 
-def test_a_job_is_evicted_and_killed_and_still_finishes_once(command, tmp_path):
+def test_a_job_is_evicted_and_killed_and_still_finishes_once(tmp_path):
     run = tmp_path / "run"
     with subprocess.Popen([*CLI, *JOB, "--stop-seconds=9000"], stdout=subprocess.PIPE, text=True) as trainer:
         assert any(line.startswith("iteration 3") for line in trainer.stdout)
@@ -73,7 +68,7 @@ def test_a_job_is_evicted_and_killed_and_still_finishes_once(command, tmp_path):
     "arguments",
     [["--auto-resume"], ["--env=colour=red"], ["--config=missing.yaml"], ["--config=wrong.yaml"], ["--out=other"]],
 )
-def test_wrong_options_and_settings_exit_with_2(arguments, command, tmp_path):
+def test_wrong_options_and_settings_exit_with_2(arguments, tmp_path):
     (tmp_path / "wrong.yaml").write_text("learning_rate: 1\nenv_config: {}")
     (tmp_path / "other").mkdir()
     (tmp_path / "other/run.json").write_text(json.dumps({"tool": "another"}))

@@ -21,7 +21,6 @@ from bridge import (
     autoconfigure,
 )
 from tests.rllib.common import base_config
-from tests.sims import Counter
 
 
 def total(config):
@@ -134,9 +133,9 @@ def test_a_module_without_a_value_function_is_named(counter):
             ConfigError,
             "needed 2",
         ),
-        (lambda c: c.environment(Counter), ConfigError, "not remote.*local://tests.sims:Counter"),
+        (lambda c: PPOConfig(), ConfigError, "env is None. Give it a class"),
         (lambda c: base_config("local://Pendulum-v1", DQNConfig), ConfigError, "DQN needs Discrete actions"),
-        (lambda c: c.offline_data(output="/tmp/recorded"), ConfigError, "config.output"),
+        (lambda c: c.offline_data(output="s3://bucket/recorded"), ConfigError, "goes to a folder"),
         (
             lambda c: c.environment(lambda e: gym.wrappers.TimeLimit(RemoteSimEnv(e), 5)),
             ConfigError,

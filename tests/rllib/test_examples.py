@@ -4,6 +4,7 @@ import re
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 from bridge import ConfigError, RemoteSimEnv
@@ -61,6 +62,16 @@ def test_python_simulators(folder, name, serve, passes_and_trains):
 def test_the_curriculum():
     done = subprocess.run([sys.executable, "curriculum.py"], cwd=EXAMPLES, capture_output=True, text=True)
     assert re.findall(r"setpoint (\d+)\.0: return -\d", done.stdout) == ["40", "60", "80"], done.stderr
+
+
+def test_ppo_starts_from_a_cloned_controller(tmp_path):
+    done = subprocess.run(
+        [sys.executable, "clone_controller.py", tmp_path], cwd=EXAMPLES, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    returns = np.loadtxt(tmp_path / "results.csv", delimiter=",", skiprows=1, usecols=3)
+    ppo, controller, random = returns.reshape(3, -1).mean(axis=1)
+    assert ppo - random > 0.75 * (controller - random)
 
 
 @pytest.mark.parametrize("block", BLOCKS)

@@ -8,9 +8,8 @@ from ray.rllib.connectors.env_to_module import MeanStdFilter
 
 from bridge import ConfigError, RemoteSimEnv, autoconfigure, load_policy, restore, set_reset_options
 from tests import sims
-from tests.rllib.common import base_config
+from tests.rllib.common import base_config, command
 from tests.rllib.test_algorithms import keep_samples, kept
-from tests.support.helpers import cli
 
 
 @pytest.fixture
@@ -106,7 +105,7 @@ def test_play_goes_as_training_ended(counter, local, tmp_path):
     algorithm = local(base_config(counter, init={"length": 500}, max_episode_steps=12, reset_options={"level": 1}))
     set_reset_options(algorithm, {"level": 5})
     algorithm.train()
-    played = cli("play", algorithm.save_to_path(tmp_path), counter, "--episodes=2")
+    played = command("play", algorithm.save_to_path(tmp_path), counter, "--episodes=2")
     assert played.stdout.startswith("scenario: {'level': 5}\n") and played.stdout.count("in 12 steps") == 2, (
         played.stderr
     )

@@ -5,7 +5,7 @@ from ray.rllib.env.multi_agent_episode import MultiAgentEpisode
 
 from bridge import ConfigError, RemoteSimEnv, RemoteSimMultiAgentEnv, autoconfigure, load_policy
 from tests.rllib.common import base_config
-from tests.support.helpers import assert_identical
+from tests.support.helpers import assert_identical, eventually
 
 PARALLEL = "local://pettingzoo.classic.rps_v2:parallel_env"
 TURN_BASED = "local://examples.nim:Nim"
@@ -155,3 +155,19 @@ def test_a_lost_turn_based_step_is_one_that_rllib_takes(closing, caplog):
         episode.add_env_step(observations, actions, rewards, infos, terminateds=terminated, truncateds=truncated)
     assert [(len(own), own.is_truncated) for own in episode.agent_episodes.values()] == [(1, True)] * 2
     assert "an episode was truncated" in caplog.text
+
+
+def test_a_runner_can_add_instances(cleanup):
+    config = autoconfigure(base_config("local://tests.sims:Relay").env_runners(num_env_runners=0), probe=False)
+    config.num_envs_per_env_runner = config.remote_sim["chosen"]["num_envs_per_env_runner"] = 1
+    config.remote_sim["most_envs"] = 2
+    sampling = config.env_runner_cls(config=config, worker_index=0)
+    cleanup.callback(sampling.stop)
+    sampling.sample(num_timesteps=1)
+    sampling._sampler.loop.wanted = 2
+    sampling._pool.claim(2)
+    assert eventually(
+        lambda: (
+            sampling.sample(num_timesteps=20) and all(sampling._ongoing_episodes[slot] is not None for slot in (0, 1))
+        )
+    )

@@ -14,7 +14,7 @@ from bridge import ConfigError, DivergenceError, load_policy
 from bridge.rllib.runs.run_folder import RunFolder, find_checkpoint
 from bridge.rllib.runs.saving import Saver
 from sim_cli.records import Records
-from tests.rllib.common import recommended
+from tests.rllib.common import command, recommended
 from tests.support.helpers import CLI, cli, eventually, require
 
 
@@ -70,7 +70,7 @@ def test_a_url_is_no_folder(tmp_path):
 def test_the_curve_leaves_out_what_a_resume_went_back_over(tmp_path):
     rows = ["iteration,steps,return,steps_per_second,utilisation", "1,10,1,0,0", "2,20,2,0,0", "3,30,3,0,0", "4,4"]
     (tmp_path / "progress.csv").write_text("\n".join([*rows, "2,25,7,0,0"]))
-    assert Records(tmp_path)._points() == [(1, 10, 1), (2, 25, 7)]
+    assert [(row["steps"], row["return"]) for row in Records(tmp_path).rows()] == [(10, 1), (25, 7)]
 
 
 @pytest.mark.parametrize("weight", [float("nan"), 1e20])
@@ -95,10 +95,10 @@ def test_a_full_disk_stops_neither_training_nor_the_last_save(tmp_path, cleanup)
     is_mounted = subprocess.run(["mount", "-t", "tmpfs", "-o", "size=4m", "tmpfs", disk]).returncode == 0
     require(is_mounted, "the right to mount a small disk")
     cleanup.callback(subprocess.run, ["umount", "-l", disk])
-    command = [*CLI, "train", "local://CartPole-v1", "--env=max_instances=2", f"--out={disk}/run", "--save-every=0"]
+    arguments = [*CLI, "train", "local://CartPole-v1", "--env=max_instances=2", f"--out={disk}/run", "--save-every=0"]
     environment = {**os.environ, "TMPDIR": str(tmp_path)}
     with subprocess.Popen(
-        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, env=environment
+        arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, env=environment
     ) as trainer:
         cleanup.callback(trainer.kill)
         eventually(lambda: (disk / "run/latest").exists(), 120)
@@ -128,5 +128,5 @@ with without_cluster():
 """
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
     assert load_policy(tmp_path / "checkpoint")([0, 0, 0, 0]) in (0, 1, 2)
-    resumed = cli("train", counter, f"--resume={tmp_path}/checkpoint", f"--out={tmp_path}/run")
+    resumed = command("train", counter, f"--resume={tmp_path}/checkpoint", f"--out={tmp_path}/run")
     assert "this run needs my_logging" in resumed.stderr and "Traceback" not in resumed.stderr

@@ -14,7 +14,7 @@ from bridge.masks import legal_choices, sample_legal
 from bridge.rllib.recording.spaces import PolicySpaces
 from sim_protocol.spaces import Spaces
 from tests import sims
-from tests.rllib.common import recommended
+from tests.rllib.common import command, recommended
 from tests.support.helpers import cli
 
 VECTOR, CHOICE = spaces.Box(-1, 1, (3,)), spaces.Discrete(3)
@@ -173,8 +173,8 @@ def test_replay_algorithms_do_not_bootstrap_from_illegal_actions(algorithm, colu
 def test_play_obeys_masks_that_come_from_a_method(build_here, tmp_path):
     env_config = {"target": "local://tests.sims:Choosy", "init": {"source": "method"}}
     build_here(recommended(env_config)).save_to_path(tmp_path)
-    played = cli("play", tmp_path, env_config["target"], "--explore")
-    assert (played.returncode, played.stdout.count("in 8 steps")) == (0, 5), played.stderr
+    played = command("play", tmp_path, env_config["target"], "--explore")
+    assert (played.exit_code, played.stdout.count("in 8 steps")) == (0, 5), played.stderr
 
 
 @pytest.mark.parametrize("algorithm", ["PPO", "DQN"])

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 
@@ -9,9 +10,10 @@ import imageio
 import psutil
 import pytest
 
-from bridge import load_policy
+from bridge import load_policy, restore
 from bridge.rllib.runs.run_folder import find_checkpoint
 from tests import ROOT
+from tests.rllib.common import command
 from tests.support.helpers import CLI, cli, eventually, is_gone
 
 
@@ -29,18 +31,19 @@ def test_cartpole_passes_400_and_plays(tmp_path):
     assert all(word in trained.stdout for word in ("return", "steps/s", "busy", "The limit is"))
     assert imageio.v3.imread(run / "learning_curve.png").shape[:2] == (400, 700)
     assert b"episode_return_mean" in next((run / "tensorboard").iterdir()).read_bytes()
-    played = cli("play", run, "local://CartPole-v1", "--episodes=1", "--max-steps=100", f"--video={tmp_path}/a.mp4")
+    played = command("play", run, "local://CartPole-v1", "--episodes=1", "--max-steps=100", f"--video={tmp_path}/a.mp4")
     assert "mean return 100.0," in played.stdout
     assert imageio.v3.imread(tmp_path / "a.mp4").shape == (100, 400, 600, 3)
 
 
-def test_ctrl_c_saves_and_leaves_nothing_and_the_run_resumes(tmp_path):
+def test_ctrl_c_saves_and_leaves_nothing_and_the_run_resumes(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     (tmp_path / "small.json").write_text(
         json.dumps({"training": {"train_batch_size_per_learner": 2e2, "num_epochs": 1}, "num_env_runners": 1})
     )
-    command = [*CLI, "train", "local://tests.sims:Counter", "--config=small.json", "--out=run", "--init=length=7"]
+    arguments = [*CLI, "train", "local://tests.sims:Counter", "--config=small.json", "--out=run", "--init=length=7"]
     with subprocess.Popen(
-        command, cwd=tmp_path, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, start_new_session=True
+        arguments, cwd=tmp_path, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, start_new_session=True
     ) as trainer:
         assert any(line.startswith("iteration 2") for line in trainer.stdout)
         family = [psutil.Process(trainer.pid), *psutil.Process(trainer.pid).children(recursive=True)]
@@ -52,7 +55,7 @@ def test_ctrl_c_saves_and_leaves_nothing_and_the_run_resumes(tmp_path):
     assert (trainer.returncode, "checkpoint: " in out, "Traceback" in err) == (130, True, False), err
     assert eventually(lambda: all(is_gone(process.pid) for process in family))
 
-    assert "holds another run" in cli(*command[3:], cwd=tmp_path).stderr
+    assert "holds another run" in command(*arguments[3:]).stderr
     done = int(find_checkpoint(tmp_path / "run").name.split("-")[1])
     resumed = cli(
         "train",
@@ -83,13 +86,20 @@ def test_a_start_failure_shows_its_traceback_once(tmp_path):
 @pytest.mark.parametrize("number", [1, 2])
 def test_a_checkpoint_of_each_format_opens(number, tmp_path, ray_cluster):
     """Each archive was written when its format was new, and must never be regenerated."""
-    import shutil
-
-    from bridge import restore
-
     shutil.unpack_archive(ROOT / f"tests/rllib/checkpoint-format-{number}.tar.xz", tmp_path)
     policy = load_policy(tmp_path)
     assert [int(policy(state)) for state in range(16)] == json.loads((tmp_path / "actions.json").read_text())
+    algorithm = restore(tmp_path, probe=False)
+    assert algorithm.train()["training_iteration"] == 2
+    algorithm.stop()
+
+
+def test_a_multi_agent_checkpoint_of_the_first_release_opens(tmp_path, ray_cluster):
+    """The release wrote this archive, which must never be regenerated."""
+    shutil.unpack_archive(ROOT / "tests/rllib/checkpoint-format-1-multi-agent.tar.xz", tmp_path)
+    policy = load_policy(tmp_path)
+    for observations, actions in json.loads((tmp_path / "actions.json").read_text()):
+        assert {agent: int(action) for agent, action in policy(observations).items()} == actions
     algorithm = restore(tmp_path, probe=False)
     assert algorithm.train()["training_iteration"] == 2
     algorithm.stop()

@@ -11,11 +11,23 @@ import ray
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 
 from bridge.env import RemoteSimEnv
-from bridge.rllib.autoconfig import defaults, evaluation, explicit_settings, model, replicas, rounds, sizing, validation
+from bridge.rllib.autoconfig import (
+    defaults,
+    envs,
+    evaluation,
+    explicit_settings,
+    model,
+    replicas,
+    rounds,
+    sizing,
+    validation,
+)
 from bridge.rllib.autoconfig.fleet_size import memory_room
 from bridge.rllib.autoconfig.probe import time_policy
 from bridge.rllib.autoconfig.table import Table, log
+from bridge.rllib.autoconfig.ticket import attach_ticket
 from bridge.rllib.multi_agent_env import RemoteSimMultiAgentEnv
+from bridge.rllib.offline.output import check_output
 from bridge.rllib.plan import ENVS, Style, plan_of, store_description, stored_description, style_of, update_plan
 from bridge.rllib.runner import RemoteSimEnvRunner, RemoteSimMultiAgentEnvRunner
 from bridge.rllib.sampling.instance_count import Timing
@@ -35,8 +47,12 @@ def autoconfigure(config: AlgorithmConfig, *, probe: bool = True) -> AlgorithmCo
     What the user set stays, and so do all settings of learning.
 
     Args:
-        config: a config for PPO, APPO, IMPALA, DQN or SAC, whose env is a `RemoteSimEnv`.
+        config: a config for PPO, APPO, IMPALA, DQN or SAC, whose env is a `RemoteSimEnv`. An ordinary env
+            class, creator or id is hosted in workers on this machine.
         probe: whether to time a few steps first. Without that, no episode is run.
+
+    Returns:
+        The copy, which can be built, or be a Tune `param_space`.
 
     Raises:
         RemoteSimError: if the config cannot work, or the simulator cannot be reached or started.
@@ -72,19 +88,26 @@ def configure(
         )
     config = config.copy(copy_frozen=False)
     validation.refuse_unsupported(config)
+    check_output(config)
+    env_config, is_hosted = envs.find_env_config(config.env, config.env_config)
+    if is_hosted:
+        evaluation.inherit_env(config)
+    config.env = RemoteSimEnv  # At once, since RLlib builds an env that is named by its id, to see what it is.
+    config.env_config = env_config
     validation.warn_of_ignored(config)
-    config.env_config = validation.env_config_of(config)
     settings = Settings.parse(config.env_config)
     with contextlib.ExitStack() as on_error:
         ticket = replicas.begin(settings)
-        update_plan(config, {"scaling": ticket})
+        attach_ticket(config, ticket)
         on_error.callback(replicas.scale_back, ticket)
-        _Configurer(config, settings, survey or survey_target(settings, probe=probe)).run(recommends)
+        _Configurer(config, settings, survey or survey_target(settings, probe=probe)).run(recommends, ticket)
         on_error.pop_all()
     return config
 
 
 class _Configurer:
+    """One pass over a config: it fits the model, and then chooses the counts and the timeouts."""
+
     def __init__(self, config: AlgorithmConfig, settings: Settings, survey: Survey) -> None:
         self._config = config
         self._settings = settings
@@ -95,8 +118,11 @@ class _Configurer:
         self._table.undo(earlier)
         evaluation.undo(config, earlier)
 
-    def run(self, recommends: bool) -> None:
-        config, table, survey = self._config, self._table, self._survey
+    def run(self, recommends: bool, ticket: str) -> None:
+        """Fills in the config. `ticket` is for scaling the target's Deployment."""
+        config = self._config
+        table = self._table
+        survey = self._survey
         self._install(recommends)
         if recommends:
             defaults.choose_model(config, self._real, table)
@@ -128,20 +154,24 @@ class _Configurer:
         if recommends:
             validation.check_whole(config)
         seen = f"a step takes {survey.times.wait_s * 1000:.3g} ms" if survey.times else "no step was timed"
-        table.log(f"remote-sim settings for {self._settings.target} ({seen})")
+        table.log(f"remote-sim settings for {self._settings.target_name} ({seen})")
         if replicas.is_kubernetes(self._settings):
             pods = math.ceil(sizes.total(facts) / max(survey.description.load.capacity, 1))
-            replicas.fit_replicas(plan_of(config)["scaling"], self._settings, pods, len(survey.heartbeats))
+            replicas.fit_replicas(ticket, self._settings, pods, len(survey.heartbeats))
 
     def _install(self, recommends: bool) -> None:
         """Puts in the env, the runner, the callback, and what the model needs."""
-        config, real, table = self._config, self._real, self._table
+        config = self._config
+        real = self._real
+        table = self._table
         earlier = stored_description(config)
         store_description(config, self._settings, self._survey.description)
         if real.multi_agent:
             model.choose_policies(config, real, table)
         elif config.is_multi_agent:
-            raise ConfigError(f"the config is multi-agent, but {self._settings.target} is a single-agent simulator")
+            raise ConfigError(
+                f"the config is multi-agent, but {self._settings.target_name} is a single-agent simulator"
+            )
         config.env = RemoteSimMultiAgentEnv if real.multi_agent else RemoteSimEnv
         config.env_runner_cls = config.env_runner_cls or (
             RemoteSimMultiAgentEnvRunner if real.multi_agent else RemoteSimEnvRunner
@@ -156,7 +186,8 @@ class _Configurer:
         model.fit_lookback(config, real, table)
 
     def _timing(self) -> Timing | None:
-        times, result = self._survey.times, self._survey.first_result
+        times = self._survey.times
+        result = self._survey.first_result
         if result is None:
             return None
         pass_s, row_s = time_policy(self._config, result)
@@ -166,7 +197,9 @@ class _Configurer:
         return Timing(times.wait_s, times.cpu_s, row_s + sizing.TRANSPORT_S, pass_s)
 
     def _facts(self, timing: Timing | None) -> sizing.Facts:
-        config, table, description = self._config, self._table, self._survey.description
+        config = self._config
+        table = self._table
+        description = self._survey.description
         cpus = ray.cluster_resources().get("CPU", 1) if ray.is_initialized() else resources.granted_cpus()
         given = {
             key: getattr(config, name) for key, name in (("runners", _RUNNERS), ("envs", ENVS)) if table.is_given(name)
@@ -192,7 +225,8 @@ class _Configurer:
         )
 
     def _capacity(self, runners: int) -> int | None:
-        survey, max_replicas = self._survey, self._settings.max_replicas
+        survey = self._survey
+        max_replicas = self._settings.max_replicas
         if survey.can_grow:
             pods = max(max_replicas, len(survey.heartbeats)) if max_replicas else None
             return pods and survey.description.load.capacity * pods

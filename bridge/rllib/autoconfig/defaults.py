@@ -198,7 +198,7 @@ def _set_batch(config: AlgorithmConfig, choice: Choice, table: Table) -> None:
 
 
 def _observation_size(real: Spaces) -> int:
-    agents = len(real.observation) if real.multi_agent else 1
+    agents = len(real.agents) or 1
     return sum(map(fitting.flat_size, array_leaves(real))) // agents
 
 

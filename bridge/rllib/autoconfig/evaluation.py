@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 from collections import UserDict
-from typing import Any, Mapping
+from typing import Mapping
 
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
+from ray.rllib.utils import merge_dicts
 
-from bridge.rllib.autoconfig import explicit_settings, validation
+from bridge.nested import Nested
+from bridge.rllib import compat
+from bridge.rllib.autoconfig import explicit_settings
+from bridge.rllib.autoconfig.envs import find_env_config, is_remote
 from bridge.rllib.autoconfig.table import Choice, Table
 from bridge.rllib.plan import ENVS
 from bridge.settings import Settings
@@ -16,10 +20,10 @@ from sim_protocol.v1 import simulator_pb2 as pb
 
 _CHOSEN = "evaluation_envs"
 # What `autoconfigure` installs, which a whole config for evaluation lacks.
-_INSTALLED = ("env_runner_cls", "remote_sim", "_env_to_module_connector", "_rl_module_spec")
+_INSTALLED = ("env_runner_cls", "remote_sim", *compat.MODEL_ATTRIBUTES)
 
 
-def _overrides(config: AlgorithmConfig) -> dict[str, Any]:
+def _overrides(config: AlgorithmConfig) -> dict[str, Nested]:
     given = config.evaluation_config
     if given is None or isinstance(given, dict):
         return given or {}
@@ -33,6 +37,18 @@ def undo(config: AlgorithmConfig, chosen: Mapping[str, object]) -> None:
     """Takes back the count that an earlier call chose."""
     if isinstance(config.evaluation_config, dict) and chosen.get(_CHOSEN, 0) == given_envs(config):
         del config.evaluation_config[ENVS]
+
+
+def inherit_env(config: AlgorithmConfig) -> None:
+    """Gives an evaluation with its own `env_config` the training's env by name, before that is replaced by a target."""
+    given = config.evaluation_config
+    if isinstance(given, AlgorithmConfig):
+        if given.env is None and given.env_config:
+            given.env = config.env
+            given.env_config = merge_dicts(config.env_config, given.env_config)
+    elif given and "env_config" in given and not given.get("env"):
+        merged = merge_dicts(config.env_config, given["env_config"])
+        config.evaluation_config = {**given, "env": config.env, "env_config": merged}
 
 
 def given_envs(config: AlgorithmConfig) -> int | None:
@@ -61,7 +77,7 @@ def fit(config: AlgorithmConfig, envs: Choice | None, table: Table) -> None:
     given = config.evaluation_config
     if isinstance(given, AlgorithmConfig):
         if given.env is not None:
-            given.env_config = _env_config_of(given.env, given.env_config)
+            given.env_config, _ = find_env_config(given.env, given.env_config)
         else:
             given.env_config = {**config.env_config, **given.env_config}
         given.env = config.env
@@ -72,7 +88,7 @@ def fit(config: AlgorithmConfig, envs: Choice | None, table: Table) -> None:
         overrides = dict(given or {})
         if other := overrides.pop("env", None):
             own = overrides.get("env_config", {})
-            own = _env_config_of(other, {**config.env_config, **own} if validation.is_remote(other) else own)
+            own, _ = find_env_config(other, {**config.env_config, **own} if is_remote(other) else own)
             # RLlib lays these over the training's, so each key that is not meant must be unset.
             # It would merge nested dicts too, but leaves other mappings alone.
             own = {key: UserDict(value) if isinstance(value, dict) else value for key, value in own.items()}
@@ -84,10 +100,3 @@ def fit(config: AlgorithmConfig, envs: Choice | None, table: Table) -> None:
         config.evaluation_config = overrides or given
     if envs:
         table.rows["evaluation envs for each runner"] = envs
-
-
-def _env_config_of(env: object, env_config: dict[str, Any]) -> dict[str, Any]:
-    """An ordinary env is hosted on this machine, with its config as `init`."""
-    if name := validation.local_name(env):
-        return {"target": f"local://{name}", "init": dict(env_config) or None}
-    return validation.env_config_of(AlgorithmConfig().environment(env, env_config=env_config))

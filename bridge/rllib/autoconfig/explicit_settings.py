@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Callable
 
 if TYPE_CHECKING:
     from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
@@ -27,7 +27,7 @@ def install(module: ModuleType) -> None:
     _after(kind, "callbacks", lambda config, _: keep_own_callback(config) if hasattr(config, "remote_sim") else None)
 
 
-def _after(kind: type, name: str, then: Any) -> None:
+def _after(kind: type, name: str, then: Callable[[AlgorithmConfig, dict[str, object]], None]) -> None:
     original = getattr(kind, name)
 
     @functools.wraps(original)

@@ -19,6 +19,7 @@ _STEPS_PER_SECOND = 3200
 _STEPS_PER_SECOND_WITH_IMAGES = 1600
 _USUAL_STEP_S = 0.02
 _MOST_INSTANCES = 256
+_MOST_PROVIDED = 1024
 
 
 def array_leaves(real: Spaces) -> list[Space]:
@@ -55,3 +56,17 @@ def expected_instances(settings: Settings, survey: Survey) -> int:
         timing = Timing(survey.times.wait_s, survey.times.cpu_s, 0.0, USUAL_PASS_S)
         limits += [memory_room(survey), computable(timing, resources.granted_cpus())]
     return int(min(limits))
+
+
+def evaluation_instances(settings: Settings, survey: Survey) -> int:
+    """How many instances `evaluate` asks for: all that the user has provided, or as many as this machine serves."""
+    if settings.max_instances:
+        return settings.max_instances
+    if not survey.is_owned:
+        capacity = sum(beat.load.capacity for beat in survey.heartbeats)
+        return min(max(capacity, 1), _MOST_PROVIDED)
+    step_s = survey.times.wait_s if survey.times else _USUAL_STEP_S
+    limits: list[float] = [worthwhile_instances(Spaces.unpack(survey.description.spaces), step_s), memory_room(survey)]
+    cpu_s = survey.times.cpu_s if survey.times else step_s
+    limits.append(computable(Timing(step_s, cpu_s, 0.0, USUAL_PASS_S), resources.granted_cpus()))
+    return max(int(min(limits)), 1)

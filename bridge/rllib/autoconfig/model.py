@@ -19,7 +19,7 @@ from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 
 from bridge import fitting
 from bridge.masks import FROM_METHOD, IN_INFO, IN_OBSERVATION, find_mask, has_choices
-from bridge.rllib import adapting
+from bridge.rllib import adapting, compat
 from bridge.rllib.autoconfig import validation
 from bridge.rllib.autoconfig.table import Choice, Table
 from bridge.rllib.learning import catalogs, modules
@@ -45,19 +45,19 @@ _UNKNOWN_LOOKBACK = 16
 def choose_policies(config: AlgorithmConfig, real: Spaces, table: Table) -> None:
     """Gives agents policies, if the config names none."""
     if not config.is_multi_agent:
-        pairs = [(real.observation[agent], real.action[agent]) for agent in real.observation.spaces]
+        pairs = [(own.observation, own.action) for own in real.agents.values()]
         if all(pair == pairs[0] for pair in pairs):
             config.multi_agent(policies={adapting.SHARED_POLICY}, policy_mapping_fn=adapting.to_shared_policy)
             table.rows["policies"] = Choice(1, "all agents have the same spaces")
         else:
-            policies = set(map(str, real.observation.spaces))
+            policies = set(map(str, real.agents))
             config.multi_agent(policies=policies, policy_mapping_fn=adapting.to_own_policy)
             table.rows["policies"] = Choice(len(policies), "one for each agent, since their spaces differ")
     kind = getattr(config, "replay_buffer_config", {}).get("type") if style_of(config) is Style.REPLAY else None
     if kind in ("EpisodeReplayBuffer", "PrioritizedEpisodeReplayBuffer"):
         config.replay_buffer_config = {**config.replay_buffer_config, "type": f"MultiAgent{kind}"}
         table.rows["replay buffer"] = Choice("multi-agent", "RLlib's usual one takes only one agent")
-    validation.check_policy_mapping(config, real.observation.spaces)
+    validation.check_policy_mapping(config, real.agents)
 
 
 def has_default_model(config: AlgorithmConfig) -> bool:
@@ -76,7 +76,7 @@ def fit_model(config: AlgorithmConfig, real: Spaces, table: Table, *, is_recomme
     _undo_flattening(config)
     fitting.check_actions(real.action)
     fit: Fitting = {"left_out": []}
-    if not config._env_to_module_connector or fitting.unfit_leaves(
+    if not compat.env_to_module_factory(config) or fitting.unfit_leaves(
         _observed(config, real, fit), multi_agent=real.multi_agent
     ):
         fit["left_out"] = fitting.unfit_leaves(real.observation, multi_agent=real.multi_agent)
@@ -94,8 +94,9 @@ def fit_model(config: AlgorithmConfig, real: Spaces, table: Table, *, is_recomme
     nested = [agent for agent, space in by_agent.items() if not _is_one_array(space)]
     if nested:
         agents = nested if real.multi_agent else None
-        config._env_to_module_connector = functools.partial(
-            adapting.then_flatten, config._env_to_module_connector, real.multi_agent, agents
+        compat.set_env_to_module_factory(
+            config,
+            functools.partial(adapting.then_flatten, compat.env_to_module_factory(config), real.multi_agent, agents),
         )
         table.rows["connector"] = Choice("flatten", "the model takes one array")
     plan: catalogs.ModelPlan = {"images": {}, "is_recommended": is_recommended}
@@ -107,9 +108,11 @@ def fit_model(config: AlgorithmConfig, real: Spaces, table: Table, *, is_recomme
             sizes = ", ".join(f"{image.shape.height} x {image.shape.width}" for image in images)
             table.rows["images"] = Choice(len(images), f"read by convolutions: {sizes}")
     _install_model(config, plan)
-    adds_masks = getattr(config._learner_connector, "func", None) is adapting.then_add_masks
+    adds_masks = getattr(compat.learner_connector_factory(config), "func", None) is adapting.then_add_masks
     if style_of(config) is Style.REPLAY and has_choices(real.action) and not adds_masks:
-        config._learner_connector = functools.partial(adapting.then_add_masks, config._learner_connector)
+        compat.set_learner_connector_factory(
+            config, functools.partial(adapting.then_add_masks, compat.learner_connector_factory(config))
+        )
 
 
 def note_masks(config: AlgorithmConfig, real: Spaces, survey: Survey, settings: Settings, table: Table) -> None:
@@ -120,7 +123,7 @@ def note_masks(config: AlgorithmConfig, real: Spaces, survey: Survey, settings: 
     observations = [real.observation]
     if real.multi_agent:
         infos = [info for by_agent in infos for info in by_agent.values()]
-        observations = list(real.observation.values())
+        observations = [own.observation for own in real.agents.values()]
     if any(isinstance(space, spaces.Dict) and MASK_KEY in space.spaces for space in observations):
         source = IN_OBSERVATION
     elif survey.description.has_action_masks and not real.multi_agent:
@@ -163,28 +166,28 @@ def _model_for(config: AlgorithmConfig) -> tuple[type, type] | None:
 
 
 def _specs(config: AlgorithmConfig) -> dict[str, RLModuleSpec]:
-    spec = config._rl_module_spec
+    spec = compat.module_spec(config)
     return spec.rl_module_specs if isinstance(spec, MultiRLModuleSpec) else {"": spec or RLModuleSpec()}
 
 
 def _install_model(config: AlgorithmConfig, plan: catalogs.ModelPlan) -> None:
-    config._rl_module_spec = copy.deepcopy(config._rl_module_spec) or RLModuleSpec()
+    compat.set_module_spec(config, copy.deepcopy(compat.module_spec(config)) or RLModuleSpec())
     specs = _specs(config)
-    if isinstance(config._rl_module_spec, MultiRLModuleSpec):
+    if isinstance(compat.module_spec(config), MultiRLModuleSpec):
         specs.update({policy: RLModuleSpec() for policy in config.policies if policy not in specs})
     model = _model_for(config)
     assert model
     for spec in specs.values():
         spec.module_class, spec.catalog_class = model
-        own = spec._get_model_config()
+        own = compat.spec_model_config(spec)
         is_recommended = plan["is_recommended"] or own.get(catalogs.MODEL_KEY, {}).get("is_recommended", False)
         spec.model_config = {**own, catalogs.MODEL_KEY: {**plan, "is_recommended": is_recommended}}
 
 
 def _undo_flattening(config: AlgorithmConfig) -> None:
-    makes = config._env_to_module_connector
-    if getattr(makes, "func", None) is adapting.then_flatten:
-        config._env_to_module_connector = makes.args[0]
+    makes = compat.env_to_module_factory(config)
+    if isinstance(makes, functools.partial) and makes.func is adapting.then_flatten:
+        compat.set_env_to_module_factory(config, makes.args[0])
 
 
 def _observed(config: AlgorithmConfig, real: Spaces, fit: Fitting) -> Space:

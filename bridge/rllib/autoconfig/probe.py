@@ -47,7 +47,8 @@ def time_policy(config: AlgorithmConfig, first_result: Result) -> tuple[float, f
 
 
 def _time_pass(runner: EnvRunner, result: Result, rows: int) -> float:
-    recorder, mode = runner.make_recorder(), Mode(explore=True, random_actions=False)
+    recorder = runner.make_recorder()
+    mode = Mode(explore=True, random_actions=False)
     results = [result._replace(slot=slot) for slot in range(rows)]
     for slot in range(rows):
         recorder.begin(slot, slot)
@@ -60,7 +61,9 @@ def _time_pass(runner: EnvRunner, result: Result, rows: int) -> float:
 @contextlib.contextmanager
 def _as_if_never_run() -> Iterator[None]:
     """Runs torch on this thread alone, and afterwards puts its threads and the global generators back."""
-    python, numpy, torchs = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    python = random.getstate()
+    numpy = np.random.get_state()
+    torchs = torch.get_rng_state()
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:

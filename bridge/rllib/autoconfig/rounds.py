@@ -6,6 +6,7 @@ import math
 
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 
+from bridge.rllib import compat
 from bridge.rllib.autoconfig import sizing
 from bridge.rllib.autoconfig.table import Choice, Table
 from bridge.rllib.plan import ENVS, Style, steps_in_round, style_of
@@ -22,8 +23,8 @@ def sequence_length(config: AlgorithmConfig) -> int:
     spec = config.rl_module_spec
     lengths = [0]
     for own in getattr(spec, "rl_module_specs", {"": spec}).values():
-        settings = {**config.model_config, **own._get_model_config()}
-        is_default = "remote_sim" in settings or config._rl_module_spec is None
+        settings = {**config.model_config, **compat.spec_model_config(own)}
+        is_default = "remote_sim" in settings or compat.module_spec(config) is None
         if settings.get("use_lstm") or (not is_default and "use_lstm" not in settings and "max_seq_len" in settings):
             lengths.append(settings.get("max_seq_len", 20))
     return int(max(lengths))
@@ -50,7 +51,8 @@ def most_instances(config: AlgorithmConfig, table: Table) -> Choice:
 
 def fit_fragment(config: AlgorithmConfig, table: Table) -> None:
     """Sets the fragment length for the counts of runners and envs, which may be lowered to fit the user's."""
-    runners, envs = max(config.num_env_runners, 1), config.num_envs_per_env_runner
+    runners = max(config.num_env_runners, 1)
+    envs = config.num_envs_per_env_runner
     fragment = config.rollout_fragment_length
     if style_of(config) is Style.REPLAY:
         table.choose(_FRAGMENT, Choice(fragment, "the algorithm's own"))
@@ -68,8 +70,10 @@ def fit_fragment(config: AlgorithmConfig, table: Table) -> None:
 
 
 def _fit_envs_to_fragment(config: AlgorithmConfig, table: Table) -> None:
-    runners, envs = max(config.num_env_runners, 1), config.num_envs_per_env_runner
-    batch, fragment = _batch_size(config), config.rollout_fragment_length
+    runners = max(config.num_env_runners, 1)
+    envs = config.num_envs_per_env_runner
+    batch = _batch_size(config)
+    fragment = config.rollout_fragment_length
     counts = range(envs, 0, -1) if ENVS in table.chosen else [envs]
     fitting = next((count for count in counts if sizing.fits_batch(batch, runners * count * fragment)), None)
     if fitting is None:
@@ -87,7 +91,7 @@ def _fit_envs_to_fragment(config: AlgorithmConfig, table: Table) -> None:
 
 def _keep_update_ratio(config: AlgorithmConfig, table: Table) -> None:
     """RLlib updates once a round however large it is, so each added instance needs an update too."""
-    is_known = isinstance(config._train_batch_size_per_learner or config.train_batch_size, int)
+    is_known = isinstance(compat.given_batch_size(config) or config.train_batch_size, int)
     if config.num_envs_per_env_runner > 1 and is_known and "training_intensity" not in table.rows:
         steps = config.get_rollout_fragment_length() * (config.num_env_runners + 1)
         intensity = config.total_train_batch_size / steps
@@ -111,7 +115,7 @@ def fit_timeouts(config: AlgorithmConfig, table: Table, timing: Timing | None, *
 
 
 def _batch_size(config: AlgorithmConfig) -> int:
-    if not isinstance(config._train_batch_size_per_learner or config.train_batch_size, int):
+    if not isinstance(compat.given_batch_size(config) or config.train_batch_size, int):
         raise ConfigError(
             "the train batch size holds a Tune search space; call `autoconfigure` on each variant instead"
         )

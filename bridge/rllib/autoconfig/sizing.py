@@ -62,7 +62,8 @@ def size(facts: Facts) -> Sizes:
     Raises:
         ConfigError, CapacityError: if what the user chose passes a limit.
     """
-    timing, given = facts.timing or ASSUMED, facts.given
+    timing = facts.timing or ASSUMED
+    given = facts.given
     basis = f"steps of {timing.wait_s * 1000:.3g} ms" if facts.timing else "steps that were not timed"
     each = Choice(drivable(timing), f"what one runner can serve, with {basis}")
     if each.value <= facts.per_process:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import logging
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 
+from bridge.nested import Nested
 from bridge.rllib.autoconfig import explicit_settings
 
 log = logging.getLogger("bridge.autoconfigure")
@@ -19,7 +20,7 @@ AS_SET = "as you set it"
 class Choice(NamedTuple):
     """A value and the reason for it."""
 
-    value: Any
+    value: Nested
     why: str
 
 

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from typing import Any, Sequence
+from typing import Sequence
 
 import torch
+from ray.rllib.utils.typing import StateDict
 from torch import Tensor
 
 _BETAS = (0.9, 0.999)
@@ -56,11 +57,11 @@ class FlatAdam(torch.optim.Optimizer):
         assert isinstance(rate, float)
         self._flat.addcdiv_(self._mean, deviation, value=-rate / (1 - _BETAS[0] ** self._steps))
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         moments = {"mean": self._mean.clone(), "square": self._square.clone()}
         return {"state": moments, "steps": self._steps, "lr": self.param_groups[0]["lr"]}
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self, state_dict: StateDict) -> None:
         self._mean.copy_(state_dict["state"]["mean"])
         self._square.copy_(state_dict["state"]["square"])
         self._steps = int(state_dict["steps"])

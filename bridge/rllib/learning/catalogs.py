@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Mapping, TypedDict
+from typing import Mapping, TypedDict
 
 import numpy as np
 from gymnasium import Space, spaces
 from ray.rllib.algorithms.dqn.dqn_catalog import DQNCatalog
 from ray.rllib.algorithms.ppo.ppo_catalog import PPOCatalog
 from ray.rllib.algorithms.sac.sac_catalog import SACCatalog
-from ray.rllib.core.models.catalog import Catalog
 from ray.rllib.core.models.configs import ModelConfig
 from ray.rllib.models.utils import get_filter_config
 
 from bridge.fitting import ImageShape, flat_size, image_shape, leaves
+from bridge.nested import Nested
+from bridge.rllib import compat
 from bridge.rllib.learning.encoder import Image, MixedEncoderConfig, default_filters, shrink_factor
 
 MODEL_KEY = "remote_sim"
-ModelSettings = Mapping[str, Any]  # RLlib's `model_config`
+ModelSettings = Mapping[str, Nested]  # RLlib's `model_config`
 
 
 class ModelPlan(TypedDict):
@@ -79,7 +80,7 @@ class _AnyObservation:
 
 
 def _stock_encoder(shape: tuple[int, ...], settings: ModelSettings) -> ModelConfig:
-    return Catalog._get_encoder_config(spaces.Box(-1, 1, shape), dict(settings))
+    return compat.encoder_config(spaces.Box(-1, 1, shape), dict(settings))
 
 
 def _suits_rllib(space: spaces.Box, settings: ModelSettings) -> bool:

@@ -33,6 +33,7 @@ class Image(NamedTuple):
 
     @property
     def end(self) -> int:
+        """Where the next part of the row begins."""
         return self.offset + math.prod(self.shape)
 
 

@@ -63,6 +63,8 @@ def _legal_when_sampled(batch: Columnar) -> Tensor | None:
 
 
 class _ActorCritic(DefaultModule):
+    """What the modules of PPO, APPO and IMPALA share: the initial weights, and masked logits."""
+
     def setup(self) -> None:
         super().setup()
         if self.model_config[MODEL_KEY]["is_recommended"]:

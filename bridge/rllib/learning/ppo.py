@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from typing import Any, Callable
+from typing import Callable
 
 import torch
 import tree
@@ -27,10 +27,12 @@ from ray.rllib.evaluation.postprocessing import Postprocessing
 from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
 from torch import Tensor
 
+from bridge.nested import Nested, Results
 from bridge.rllib import compat
 from bridge.rllib.learning.adam import FlatAdam
 from bridge.rllib.learning.advantages import train_batch
 from bridge.rllib.learning.modules import Columnar, DefaultModule
+from bridge.rllib.recording.base import Chunk
 from sim_protocol.errors import DivergenceError
 
 _STARTING_LOGP = "starting_logp"
@@ -51,7 +53,7 @@ class QuickPPOLearner(PPOTorchLearner):
     def _is_quick(self) -> bool:
         """Whether nothing is set that needs RLlib's own SGD step."""
         config = self.config
-        extras = (config._torch_grad_scaler_class, config._torch_lr_scheduler_classes, config.torch_compile_learner)
+        extras = (compat.has_optimizer_extras(config), config.torch_compile_learner)
         clips_by_norm = not config.grad_clip or config.grad_clip_by == "global_norm"
         is_stock_module = all(isinstance(module.unwrapped(), DefaultModule) for module in self.module.values())
         return config.num_learners <= 1 and clips_by_norm and is_stock_module and not any(extras)
@@ -66,7 +68,7 @@ class QuickPPOLearner(PPOTorchLearner):
         )
         return None
 
-    def update(self, **arguments: Any) -> dict[str, Any]:
+    def update(self, **arguments: Nested) -> Results:
         """Learns from one train batch, and returns the metrics."""
         data = arguments.get("training_data")
         if not self._is_quick or data is None or data.data_iterators:
@@ -77,9 +79,9 @@ class QuickPPOLearner(PPOTorchLearner):
             if not (len(rows) and self.should_module_be_updated(module_id, batch)):
                 del batch.policy_batches[module_id]
         timesteps = arguments.get("timesteps") or {}
-        self._weights_seq_no += 1
+        compat.count_update(self)
         self.before_gradient_based_update(timesteps=timesteps)
-        self._compute_off_policyness(batch.policy_batches)
+        compat.log_off_policyness(self, batch.policy_batches)
         for module_id, rows in batch.policy_batches.items():
             if rows[Columns.REWARDS].any():
                 self._rewarded |= {module_id}
@@ -88,7 +90,7 @@ class QuickPPOLearner(PPOTorchLearner):
             else:
                 # The advantages are only the critic's noise. Following them would end the search for a reward.
                 self._only_measure(module_id, rows)
-        self._log_steps_trained_metrics(batch)
+        compat.log_steps_trained(self, batch)
         self.after_gradient_based_update(timesteps=timesteps)
         self.meanwhile()
         return self.metrics.reduce()
@@ -99,7 +101,7 @@ class QuickPPOLearner(PPOTorchLearner):
         config = self.config.get_config_for_module(module_id)
         columns = _columns(rows)
         some = _take(columns, slice(config.minibatch_size))
-        loss, figures = self._loss(module_id, config, some, self.module[module_id]._forward_train(some))
+        loss, figures = self._loss(module_id, config, some, compat.forward_train(self.module[module_id], some))
         self.metrics.log_dict({**figures(), self.TOTAL_LOSS_KEY: loss.item()}, key=module_id, window=1)
 
     def _learn(self, module_id: str, rows: SampleBatch, epochs: int, minibatch_size: int | None) -> None:
@@ -114,7 +116,7 @@ class QuickPPOLearner(PPOTorchLearner):
             order = torch.randperm(count) if config.shuffle_batch_per_epoch else torch.arange(count)
             for chosen in order.tensor_split(parts):
                 minibatch = _take(columns, chosen)
-                loss, figures = self._loss(module_id, config, minibatch, module._forward_train(minibatch))
+                loss, figures = self._loss(module_id, config, minibatch, compat.forward_train(module, minibatch))
                 self.meanwhile()
                 optimizer.zero_grad()
                 loss.backward()
@@ -132,7 +134,7 @@ class QuickPPOLearner(PPOTorchLearner):
     def _make_batch_if_necessary(self, training_data: TrainingData) -> MultiAgentBatch:
         config = self.config
         needs_connectors = (
-            not compat.is_stock_pipeline(self._learner_connector)
+            not compat.is_stock_pipeline(compat.learner_connector(self))
             or not config.episodes_to_numpy
             or self.module.is_stateful()
         )
@@ -145,7 +147,7 @@ class QuickPPOLearner(PPOTorchLearner):
                 self._prepare(self.module[module_id].unwrapped(), rows)
         return batch
 
-    def _batch_from_columns(self, episodes: list[Any]) -> MultiAgentBatch:
+    def _batch_from_columns(self, episodes: list[Chunk]) -> MultiAgentBatch:
         by_module = defaultdict(list)
         for chunk in ConnectorV2.single_agent_episode_iterator(episodes, agents_that_stepped_only=False):
             if len(chunk):
@@ -158,7 +160,9 @@ class QuickPPOLearner(PPOTorchLearner):
             def values(observations: Tensor, module: DefaultModule = module) -> Tensor:
                 return self._in_parts(module.compute_values, {Columns.OBS: observations})
 
-            batches[module_id] = SampleBatch(train_batch(chunks, values, config.gamma, config.lambda_, self._device))
+            batches[module_id] = SampleBatch(
+                train_batch(chunks, values, config.gamma, config.lambda_, compat.device(self))
+            )
         return MultiAgentBatch(batches, env_steps=sum(map(len, episodes)))
 
     @torch.no_grad()
@@ -171,7 +175,7 @@ class QuickPPOLearner(PPOTorchLearner):
                 module.reward_moments.update(rows[Postprocessing.VALUE_TARGETS][real].reshape(-1))
 
         def logp(part: Columnar) -> Tensor:
-            logits = module._forward_train(part)[Columns.ACTION_DIST_INPUTS]
+            logits = compat.forward_train(module, part)[Columns.ACTION_DIST_INPUTS]
             return module.get_train_action_dist_cls().from_logits(logits).logp(part[Columns.ACTIONS])
 
         columns = _columns(rows)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, Callable
+from typing import Callable
 
 from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.algorithms.dqn.dqn import calculate_rr_weights
@@ -23,7 +23,7 @@ def spread_updates_over_round(algorithm: Algorithm) -> None:
     latest = -1
     to_come = 0
 
-    def update_at_own_step(*, timesteps: dict[str, Any] | None = None, **arguments: object) -> object:
+    def update_at_own_step(*, timesteps: dict[str, int] | None = None, **arguments: object) -> object:
         nonlocal latest, to_come
         if timesteps:
             now = timesteps[NUM_ENV_STEPS_SAMPLED_LIFETIME]

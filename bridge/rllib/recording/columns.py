@@ -8,7 +8,7 @@ from __future__ import annotations
 import uuid
 from contextlib import nullcontext
 from dataclasses import dataclass, field
-from typing import Any, Collection, Sequence
+from typing import Collection, Sequence
 
 import numpy as np
 import tree
@@ -29,13 +29,15 @@ from ray.rllib.utils.spaces.space_utils import clip_action, get_base_struct_from
 from bridge.batching.actions import action_rows
 from bridge.batching.batch import INFO, Batch
 from bridge.masks import find_mask
+from bridge.nested import Nested
 from bridge.pool.events import Result
+from bridge.rllib import compat
 from bridge.rllib.compat import is_stock_pipeline
 from bridge.rllib.learning.modules import LEGAL
-from bridge.rllib.recording.base import LOST, SEED, Mode, Recorder
-from bridge.rllib.recording.forward import draw_quickly, forward, is_timed, to_arrays, to_tensors
+from bridge.rllib.recording.base import LOST, SEED, Chunk, Mode, Recorder
+from bridge.rllib.recording.forward import draw_quickly, is_timed, to_arrays, to_tensors
 from bridge.rllib.recording.masks import legal_rows, random_action, with_legal
-from bridge.rllib.recording.spaces import Nested, PolicySpaces
+from bridge.rllib.recording.spaces import PolicySpaces
 from sim_protocol.spaces import MASK_KEY
 from sim_protocol.values.rows import Rows
 
@@ -47,11 +49,13 @@ def only_flattens(pipeline: ConnectorPipelineV2) -> bool:
     first = pipeline.connectors[0] if pipeline.connectors else None
     if first is None or type(first) is not FlattenObservations:
         return False
-    return not first._keys_to_remove and is_stock_pipeline(pipeline, 1)
+    return not compat.removed_keys(first) and is_stock_pipeline(pipeline, 1)
 
 
 @dataclass
 class _Episode:
+    """What is known of an episode beside its rows in the logs."""
+
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     handed_over: int = 0  # steps
     lookback: int = 0  # how many of those are still in the logs
@@ -64,18 +68,18 @@ class _Log:
     """Batches of rows, each row tagged with its episode's seed."""
 
     def __init__(self) -> None:
-        self.batches: list[tuple[Any, Any]] = []
+        self.batches: list[tuple[NDArray[np.int64], Nested]] = []
 
-    def by_episode(self) -> tuple[Any, Any, dict[int, tuple[int, int]]]:
+    def by_episode(self) -> tuple[NDArray[np.int64], Nested, dict[int, tuple[int, int]]]:
         if not self.batches:
-            return None, None, {}
+            return np.zeros(0, np.int64), None, {}
         seeds = np.concatenate([seeds for seeds, _ in self.batches])
         order = np.argsort(seeds, kind="stable")
         columns = tree.map_structure(lambda *parts: np.concatenate(parts)[order], *(rows for _, rows in self.batches))
         distinct, starts, counts = (part.tolist() for part in np.unique(seeds[order], True, return_counts=True))
         return seeds[order], columns, {seed: (at, at + n) for seed, at, n in zip(distinct, starts, counts)}
 
-    def keep(self, seeds: Any, columns: Any, rows: list[int]) -> None:
+    def keep(self, seeds: NDArray[np.int64], columns: Nested, rows: list[int]) -> None:
         self.batches = [(seeds[rows], _take(columns, np.array(rows)))] if rows else []
 
 
@@ -93,12 +97,14 @@ class ColumnRecorder(Recorder):
         self._passes = 0
         self._ready: tuple[NDArray[np.int64], Nested, NDArray[np.object_]] | None = None
         self._flattened = (
-            get_base_struct_from_space(view.observation_space) if only_flattens(runner._env_to_module) else None
+            get_base_struct_from_space(view.observation_space) if only_flattens(compat.env_to_module(runner)) else None
         )
-        self._action_struct, self._get_actions = get_base_struct_from_space(view.action_space), GetActions()
+        self._action_struct = get_base_struct_from_space(view.action_space)
+        self._get_actions = GetActions()
 
     def begin(self, slot: int, seed: int) -> None:
-        self._seed_of[slot], self._episodes[seed] = seed, _Episode()
+        self._seed_of[slot] = seed
+        self._episodes[seed] = _Episode()
 
     def observe(self, results: Sequence[Result], batch: Batch, capped: Collection[int], mode: Mode) -> list[int]:
         slots = np.array([result.slot for result in results])
@@ -112,14 +118,16 @@ class ColumnRecorder(Recorder):
         infos = np.fromiter((info or {} for info in batch.values(batch.pieces(INFO))), object, batch.size)
         if self._obeys_masks:
             self._note_masks(raw, infos)
-        seeds, is_over = self._seed_of[slots], terminated | truncated
+        seeds = self._seed_of[slots]
+        is_over = terminated | truncated
         self._seen.batches.append((seeds, (observations, rewards, infos)))
         if not is_over.any():
             self._ready = (slots, observations, infos)
             return []
         for row in np.flatnonzero(is_over):
             episode = self._episodes[seeds[row]]
-            episode.is_terminated, episode.is_truncated = bool(terminated[row]), bool(truncated[row])
+            episode.is_terminated = bool(terminated[row])
+            episode.is_truncated = bool(truncated[row])
         self._ready = None if is_over.all() else _take((slots, observations, infos), ~is_over)
         return slots[is_over].tolist()
 
@@ -141,7 +149,7 @@ class ColumnRecorder(Recorder):
             outputs = {Columns.ACTIONS: for_env}
         else:
             outputs, for_env = self._run_module(observations, infos, mode.explore, timestep)
-        outputs[WEIGHTS_SEQ_NO] = np.full(len(slots), self._runner._weights_seq_no)
+        outputs[WEIGHTS_SEQ_NO] = np.full(len(slots), compat.weights_number(self._runner))
         self._drawn.batches.append((self._seed_of[slots], outputs))
         groups = action_rows(self._view.real.action, self._view.to_simulator(for_env), len(slots))
         return [(slots[positions].tolist(), rows) for positions, rows in groups]
@@ -149,13 +157,14 @@ class ColumnRecorder(Recorder):
     def _run_module(
         self, observations: Nested, infos: NDArray[np.object_], explore: bool, timestep: int
     ) -> tuple[dict[str, Nested], Nested]:
-        runner, module = self._runner, self._runner.module
-        inputs = {Columns.OBS: to_tensors(observations, runner._device)}
+        runner = self._runner
+        module = self._runner.module
+        inputs = {Columns.OBS: to_tensors(observations, compat.device(runner))}
         if self._obeys_masks and (legal := legal_rows(infos.tolist())) is not None:
-            inputs[LEGAL] = to_tensors(legal, runner._device)
+            inputs[LEGAL] = to_tensors(legal, compat.device(runner))
         self._passes += 1
         with runner.metrics.log_time(RLMODULE_INFERENCE_TIMER) if is_timed(self._passes) else nullcontext():
-            outputs = forward(module, inputs, explore, timestep)
+            outputs = compat.forward(module, inputs, explore, timestep)
         if not (explore and draw_quickly(module, outputs)):
             outputs = self._get_actions(rl_module=module, batch=outputs, episodes=[None], explore=explore)
         outputs = to_arrays(outputs)
@@ -174,7 +183,7 @@ class ColumnRecorder(Recorder):
     def mark(self, slot: int, key: str) -> None:
         self._episodes[self._seed_of[slot]].marks[key] = True
 
-    def cut(self, *, finished_only: bool) -> list[Any]:
+    def cut(self, *, finished_only: bool) -> list[Chunk]:
         seen_seeds, seen, seen_spans = self._seen.by_episode()
         drawn_seeds, drawn, drawn_spans = self._drawn.by_episode()
         chunks = []
@@ -184,7 +193,8 @@ class ColumnRecorder(Recorder):
             first, end = seen_spans[seed]
             # Action i was drawn from observation i. One more than has an outcome may be in flight.
             first_action, end_of_actions = drawn_spans.get(seed, (0, 0))
-            steps, is_over = end - first - 1, episode.is_terminated or episode.is_truncated
+            steps = end - first - 1
+            is_over = episode.is_terminated or episode.is_truncated
             dropped = 0
             if steps > episode.lookback and (is_over or not finished_only):
                 outputs = _take(drawn, slice(first_action, first_action + steps))
@@ -201,8 +211,8 @@ class ColumnRecorder(Recorder):
         self._drawn.keep(drawn_seeds, drawn, drawn_kept)
         return chunks
 
-    def _chunk(self, seed: int, episode: _Episode, seen: Any, outputs: dict[str, Any]) -> Any:
-        def buffer(data: Any, space: Any = None) -> Any:
+    def _chunk(self, seed: int, episode: _Episode, seen: Nested, outputs: dict[str, Nested]) -> SingleAgentEpisode:
+        def buffer(data: Nested, space: spaces.Space | None = None) -> InfiniteLookbackBuffer:
             made = InfiniteLookbackBuffer(data, space=space)
             made.lookback = episode.lookback  # The constructor would cap it by a dict's number of keys.
             return made
@@ -211,7 +221,7 @@ class ColumnRecorder(Recorder):
         chunk = SingleAgentEpisode(
             episode.id,
             observations=buffer(observations),
-            observation_space=self._runner._env_to_module.observation_space,
+            observation_space=compat.env_to_module(self._runner).observation_space,
             infos=buffer(infos.tolist()),
             actions=buffer(outputs.pop(Columns.ACTIONS)),
             action_space=self._view.action_space,
@@ -225,7 +235,7 @@ class ColumnRecorder(Recorder):
         return chunk
 
 
-def _take(columns: Any, rows: Any) -> Any:
+def _take(columns: Nested, rows: int | slice | np.ndarray) -> Nested:
     # Several times faster than `tree.map_structure`, and this runs for every chunk.
     if isinstance(columns, np.ndarray):
         return columns[rows]

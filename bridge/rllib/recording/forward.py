@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,6 +11,8 @@ from ray.rllib.core.distribution.torch.torch_distribution import TorchCategorica
 from ray.rllib.core.rl_module.torch import TorchRLModule
 from ray.rllib.utils.numpy import convert_to_numpy
 from ray.rllib.utils.torch_utils import convert_to_torch_tensor
+
+from bridge.nested import Nested
 
 # Timing a pass or a connector costs as much as running it.
 _TIMED_EVERY = 16
@@ -23,17 +24,7 @@ def is_timed(pass_number: int) -> bool:
     return pass_number % _TIMED_EVERY == 1
 
 
-def forward(module: Any, inputs: Any, explore: bool, timestep: int) -> Any:
-    name = "forward_exploration" if explore else "forward_inference"
-    # The public method only switches every layer to eval mode and back, which takes a fifth of a pass.
-    if getattr(type(module), name) is getattr(TorchRLModule, name):
-        if module.training:
-            module.eval()
-        name = f"_{name}"
-    return getattr(module, name)(inputs, t=timestep) if explore else getattr(module, name)(inputs)
-
-
-def draw_quickly(module: TorchRLModule, outputs: dict[str, Any]) -> bool:
+def draw_quickly(module: TorchRLModule, outputs: dict[str, Nested]) -> bool:
     """Adds exploring actions and their log-probabilities to a module's outputs, if its distribution is a usual one.
 
     For a few rows, torch's distributions take longer than the model.
@@ -58,13 +49,14 @@ def draw_quickly(module: TorchRLModule, outputs: dict[str, Any]) -> bool:
     return True
 
 
-def to_tensors(observations: Any, device: Any) -> Any:
+def to_tensors(observations: Nested, device: torch.device) -> Nested:
+    """A batch of arrays as tensors on a device."""
     if type(observations) is np.ndarray and observations.dtype == np.float32 and device.type == "cpu":
         return torch.from_numpy(observations.copy())  # A module may change its input in place.
     return convert_to_torch_tensor(observations, device=device)
 
 
-def to_arrays(outputs: dict[str, Any]) -> dict[str, Any]:
+def to_arrays(outputs: dict[str, Nested]) -> dict[str, Nested]:
     """A module's outputs as NumPy arrays, in the types that RLlib gives them."""
     arrays = {}
     for key, output in outputs.items():

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Collection, Dict, Hashable, Sequence
+from typing import Collection, Dict, Hashable, Sequence
 
 import numpy as np
 from ray.rllib.env.multi_agent_env_runner import MultiAgentEnvRunner
@@ -12,17 +12,18 @@ from ray.rllib.utils.metrics import WEIGHTS_SEQ_NO
 from bridge.batching.actions import value_rows
 from bridge.batching.batch import Batch
 from bridge.masks import has_choices
+from bridge.nested import Nested, Step
 from bridge.pool.events import Result
 from bridge.rllib import compat
 from bridge.rllib.recording.live import LiveRecorder
 from bridge.rllib.recording.masks import random_action, with_legal
 from bridge.rllib.recording.spaces import PolicySpaces
 from sim_protocol.errors import ConfigError, InvalidValueError
-from sim_protocol.spaces import EVERYONE
+from sim_protocol.spaces import EVERYONE, Spaces
 from sim_protocol.spaces.conform import inside, own_form
 from sim_protocol.values.rows import Rows
 
-ByAgent = Dict[Hashable, Any]
+ByAgent = Dict[Hashable, Nested]
 
 
 class MultiAgentRecorder(LiveRecorder):
@@ -30,6 +31,7 @@ class MultiAgentRecorder(LiveRecorder):
 
     def __init__(self, runner: MultiAgentEnvRunner, view: PolicySpaces, *, obeys_masks: bool) -> None:
         super().__init__(runner, view, obeys_masks=obeys_masks)
+        self._agents: dict[Nested, Spaces] = view.real.agents
         slots = range(runner.num_envs)
         self._agent_steps = [0 for _ in slots]
         self._gone: list[set[Hashable]] = [set() for _ in slots]
@@ -39,12 +41,11 @@ class MultiAgentRecorder(LiveRecorder):
     def agent_steps(self, slot: int) -> int:
         return self._agent_steps[slot]
 
-    def _values(self, results: Sequence[Result], batch: Batch) -> list[Any]:
+    def _values(self, results: Sequence[Result], batch: Batch) -> list[Step]:
         return [self._plain(result) for result in results]
 
     def _plain(self, result: Result) -> tuple[ByAgent, ...]:
         """A result in the policy's spaces and in plain types, without the agents that had already left."""
-        real = self._view.real
         observations, rewards, terminated, truncated, infos = result.value()
         gone = self._gone[result.slot]
         if result.is_reset:
@@ -62,14 +63,14 @@ class MultiAgentRecorder(LiveRecorder):
         infos = {agent: info or {} for agent, info in present(infos or {}).items()}
         seen = {}
         for agent, observation in present(observations).items():
-            if self._obeys_masks and has_choices(real.action[agent]):
-                infos[agent] = with_legal(infos.get(agent, {}), observation, real.action[agent])
-            seen[agent] = own_form(real.observation[agent], observation, inside("observation", agent))
+            if self._obeys_masks and has_choices(self._agents[agent].action):
+                infos[agent] = with_legal(infos.get(agent, {}), observation, self._agents[agent].action)
+            seen[agent] = own_form(self._agents[agent].observation, observation, inside("observation", agent))
         numbers = [
             {
                 agent: kind(_one_number(value, inside(name, agent)))
                 for agent, value in present(values).items()
-                if agent in real.observation.spaces or (agent == EVERYONE and kind is bool)
+                if agent in self._agents or (agent == EVERYONE and kind is bool)
             }
             for name, kind, values in (
                 ("reward", float, rewards),
@@ -79,7 +80,7 @@ class MultiAgentRecorder(LiveRecorder):
         ]
         return (dict(self._view.to_policy(seen)), *numbers, infos)
 
-    def _add(self, slot: int, is_reset: bool, value: Any) -> None:
+    def _add(self, slot: int, is_reset: bool, value: Step) -> None:
         episode = self._episodes[slot]
         observations, rewards, terminated, truncated, infos = value
         for agent in observations.keys() - episode.agent_episodes.keys():
@@ -88,11 +89,12 @@ class MultiAgentRecorder(LiveRecorder):
             self._last_observations[slot] = dict(observations)
             episode.add_env_reset(observations=observations, infos=infos)
             return
-        last, gone = self._last_observations[slot], self._gone[slot]
+        last = self._last_observations[slot]
+        gone = self._gone[slot]
         last.update(observations)
         gone.update(agent for flags in (terminated, truncated) for agent in flags if flags[agent] and agent != EVERYONE)
         is_over = terminated.get(EVERYONE) or truncated.get(EVERYONE)
-        if not is_over and gone.issuperset(self._view.real.observation.spaces):  # Nobody is left who could join.
+        if not is_over and gone.issuperset(self._agents):  # Nobody is left who could join.
             is_over = (truncated if any(truncated.values()) else terminated)[EVERYONE] = True
         for agent in [agent for agent in last if is_over or agent in gone]:
             # An agent that leaves while it waits for its turn is often not shown once more.
@@ -125,7 +127,7 @@ class MultiAgentRecorder(LiveRecorder):
         self, slots: list[int], actions: list[ByAgent], for_env: list[ByAgent], outputs: dict[str, list[ByAgent]]
     ) -> list[tuple[list[int], Rows]]:
         for row, slot in enumerate(slots):
-            own = {agent: {WEIGHTS_SEQ_NO: self._runner._weights_seq_no} for agent in actions[row]}
+            own = {agent: {WEIGHTS_SEQ_NO: compat.weights_number(self._runner)} for agent in actions[row]}
             for key, column in outputs.items():
                 for agent, output in column[row].items():
                     own[agent][key] = output
@@ -138,7 +140,7 @@ class MultiAgentRecorder(LiveRecorder):
             own.is_truncated = own.is_truncated or not own.is_terminated
 
     def _prune(self, chunk: MultiAgentEpisode) -> None:
-        self._runner._prune_zero_len_sa_episodes(chunk)
+        compat.drop_agents_without_steps(self._runner, chunk)
 
 
 def _one_number(value: object, path: str) -> float:

@@ -6,7 +6,7 @@ are left out as well, and each part of an action becomes a vector or a choice.
 
 from __future__ import annotations
 
-from typing import Any, Callable, Dict, NamedTuple, Tuple, TypedDict, Union
+from typing import Callable, NamedTuple, TypedDict
 
 import numpy as np
 from gymnasium import Space, spaces
@@ -17,10 +17,9 @@ from ray.rllib.env.multi_agent_env import MultiAgentEnv
 from ray.rllib.env.vector.sync_vector_multi_agent_env import SyncVectorMultiAgentEnv
 
 from bridge.fitting import Path
+from bridge.nested import Nested
 from sim_protocol.spaces import Spaces
 
-# One value of a space, or a batch of them. Its structure is known only from the space.
-Nested = Union[NDArray[Any], Dict[Any, Any], Tuple[Any, ...], Any]
 Conversion = Callable[[Nested], Nested]
 
 
@@ -31,6 +30,8 @@ class Fitting(TypedDict):
 
 
 class _Fitted(NamedTuple):
+    """A space as the policy sees it, and the conversion of its values."""
+
     space: Space
     convert: Conversion | None  # None if values stay as they are
 
@@ -66,6 +67,8 @@ class PolicySpaces:
 
 
 class _SpacesOnly(VectorEnv):
+    """A vector env that has spaces, and cannot be stepped."""
+
     def __init__(self, seen: PolicySpaces, num_envs: int) -> None:
         self.num_envs = num_envs
         self.single_observation_space = seen.observation_space
@@ -75,6 +78,8 @@ class _SpacesOnly(VectorEnv):
 
 
 class _AgentSpacesOnly(MultiAgentEnv):
+    """A multi-agent env that has spaces, and cannot be stepped."""
+
     def __init__(self, seen: PolicySpaces) -> None:
         assert isinstance(seen.observation_space, spaces.Dict) and isinstance(seen.action_space, spaces.Dict)
         self.metadata: dict[str, object] = {}
@@ -104,7 +109,7 @@ def _fit(space: Space, fit_leaf: Callable[[Space], _Fitted], left_out: list[Path
         return _Fitted(
             fitted, lambda value: tuple(convert(key, part) for key, part in enumerate(value) if key in members)
         )
-    pairs: list[tuple[Any, Space]] = [(key, member.space) for key, member in members.items()]
+    pairs: list[tuple[Nested, Space]] = [(key, member.space) for key, member in members.items()]
     # Only some agents are present in a multi-agent value.
     return _Fitted(spaces.Dict(pairs), lambda value: {key: convert(key, value[key]) for key in value if key in members})
 
@@ -147,33 +152,58 @@ def _default_action(space: Space) -> _Fitted:
     return _action_from_zero(space)
 
 
-def _unflatten(value: Nested, space: Space) -> NDArray[Any]:
+def _unflatten(value: Nested, space: Space) -> np.ndarray:
     array = np.asarray(value)
     return array.reshape((*array.shape[:-1], *(space.shape or ())))
 
 
-def _box_action(space: spaces.Box) -> _Fitted:
-    """A vector of floats, which is mapped into the real space whatever its values."""
-    is_float = np.issubdtype(space.dtype, np.floating)
+class BoxMap(NamedTuple):
+    """How a vector of floats is mapped into a Box, whatever its values. Each array has the Box's shape."""
+
+    has_low: NDArray[np.bool_]
+    has_high: NDArray[np.bool_]
+    floor: NDArray[np.float64]  # the lower bound, or 0
+    ceiling: NDArray[np.float64]
+    middle: NDArray[np.float64]
+    half_range: NDArray[np.float64]
+    is_float: bool
+
+
+def box_map(space: spaces.Box) -> BoxMap | None:
+    """The mapping for a Box of actions, or None if RLlib's own serves."""
+    is_float = bool(np.issubdtype(space.dtype, np.floating))
     low, high = _practical_bounds(space)
-    has_low, has_high = np.isfinite(low), np.isfinite(high)
-    has_both = has_low & has_high
-    is_usual = (has_both.all() and (low < high).all()) or not (space.bounded_below | space.bounded_above).any()
-    if is_float and len(space.shape) == 1 and is_usual:
-        return _Fitted(space, None)
-    floor, ceiling = np.where(has_low, low, 0), np.where(has_high, high, 0)
+    has_low = np.isfinite(low)
+    has_high = np.isfinite(high)
+    is_bounded = (has_low & has_high).all() and (low < high).all()
+    is_unbounded = not (space.bounded_below | space.bounded_above).any()
+    if is_float and len(space.shape) == 1 and (is_bounded or is_unbounded):
+        return None
+    floor = np.where(has_low, low, 0)
+    ceiling = np.where(has_high, high, 0)
     # The first and the last whole number are as easy to choose as those in between.
     half_range = (ceiling - floor + (not is_float)) / 2
+    return BoxMap(has_low, has_high, floor, ceiling, (floor + ceiling) / 2, half_range, is_float)
+
+
+def _box_action(space: spaces.Box) -> _Fitted:
+    mapping = box_map(space)
+    if mapping is None:
+        return _Fitted(space, None)
+    has_both = mapping.has_low & mapping.has_high
 
     def convert(value: Nested) -> Nested:
         raw = _unflatten(value, space).astype(np.float64)
         distance = np.logaddexp(0, raw)  # Softplus: positive, and near the bound for an untrained policy.
-        between = (floor + ceiling) / 2 + raw * half_range
-        action = np.select([has_both, has_low, has_high], [between, floor + distance, ceiling - distance], raw)
-        return np.asarray(np.clip(action if is_float else np.round(action), space.low, space.high), space.dtype)
+        action = np.select(
+            [has_both, mapping.has_low, mapping.has_high],
+            [mapping.middle + raw * mapping.half_range, mapping.floor + distance, mapping.ceiling - distance],
+            raw,
+        )
+        return np.asarray(np.clip(action if mapping.is_float else np.round(action), space.low, space.high), space.dtype)
 
-    size = space.low.size
-    return _Fitted(spaces.Box(-1, 1, (size,)) if has_both.all() else spaces.Box(-np.inf, np.inf, (size,)), convert)
+    bound = 1 if has_both.all() else np.inf
+    return _Fitted(spaces.Box(-bound, bound, (space.low.size,)), convert)
 
 
 def _practical_bounds(space: spaces.Box) -> tuple[NDArray[np.float64], NDArray[np.float64]]:

@@ -91,7 +91,7 @@ class RunFolder:
         if (path / PROGRESS).is_file():
             with (path / PROGRESS).open("rb") as file:
                 header = file.readline(1000).decode("utf-8-sig", "replace").strip()
-            if header and header != ",".join(PROGRESS_COLUMNS):
+            if header and tuple(header.split(",")[: len(PROGRESS_COLUMNS)]) != PROGRESS_COLUMNS:
                 foreign.append(PROGRESS)
         if foreign:
             raise ConfigError(f"{path / foreign[0]} was not written by this run; move it, or choose another --out")

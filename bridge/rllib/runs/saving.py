@@ -14,6 +14,7 @@ from ray.rllib.algorithms.algorithm import Algorithm
 
 from bridge.rllib.learning.scaling import is_statistic
 from bridge.rllib.runs.run_folder import RunFolder
+from bridge.settings import Settings
 from sim_protocol.errors import DivergenceError
 
 log = logging.getLogger(__name__)
@@ -58,7 +59,11 @@ class Saver:
         now = time.monotonic()
         is_periodic = now - self._periodic_at >= self._period_s
         is_best = score is not None and score >= self._folder.best_score
-        if is_periodic or (is_best and now - self._saved_at >= _BEST_TIME_SHARE * self._cost_s):
+        # An evaluation has cost more than a checkpoint does, so its best is always kept.
+        is_affordable = (
+            self._algorithm.config.evaluation_interval or now - self._saved_at >= _BEST_TIME_SHARE * self._cost_s
+        )
+        if is_periodic or (is_best and is_affordable):
             try:
                 self._save()
             except OSError as error:
@@ -103,6 +108,7 @@ class Saver:
         self._cost_s = self._saved_at - began
 
     def _write(self, path: str) -> None:
-        if self._algorithm.config.env_config.get("init"):  # It may hold a secret.
+        settings = Settings.parse(self._algorithm.config.env_config)
+        if settings.init or settings.target != settings.target_name:  # The simulator's arguments may hold a secret.
             os.chmod(path, 0o700)
         self._algorithm.save_to_path(path)

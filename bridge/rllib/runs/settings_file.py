@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import inspect
 import pkgutil
-from typing import Any, Mapping
+from typing import Mapping
 
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.callbacks.callbacks import RLlibCallback
@@ -58,6 +58,7 @@ _HINTS = {
     "env": "The simulator is the command's TARGET, as in local://CartPole-v1.",
     **dict.fromkeys(("observation_space", "action_space"), "The spaces are the simulator's own."),
     "stop": "Stop conditions are the --stop-* options.",
+    "output": "To keep the transitions, use --record DIR.",
     "learning_rate": "RLlib calls it `lr`.",
     "batch_size": "RLlib calls it `train_batch_size_per_learner`.",
     "vf_share_layers": "It belongs under `model_config`.",
@@ -87,12 +88,14 @@ def apply_settings(config: AlgorithmConfig, settings: object, source: str) -> No
         raise ConfigError("\n".join(file.problems))
 
 
-def _tune_experiment(settings: object) -> Mapping[str, Any] | None:
+def _tune_experiment(settings: object) -> Mapping[str, object] | None:
     candidates = [settings, *settings.values()] if isinstance(settings, dict) else []
     return next((found for found in candidates if isinstance(found, dict) and {"run", "config"} <= set(found)), None)
 
 
 class _SettingsFile:
+    """Applies settings to a config, and gathers a line in `problems` for each that it refuses."""
+
     def __init__(self, config: AlgorithmConfig) -> None:
         self._config = config
         self._defaults = type(config)()

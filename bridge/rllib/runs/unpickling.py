@@ -5,12 +5,14 @@ from __future__ import annotations
 import importlib
 import pickle
 from pathlib import Path
-from typing import Any, BinaryIO, NoReturn
+from typing import BinaryIO, NoReturn
+
+from ray.rllib.utils.typing import StateDict
 
 from sim_protocol.errors import ConfigError
 
 
-def load_leniently(file: Path) -> tuple[Any, list[str]]:
+def load_leniently(file: Path) -> tuple[StateDict, list[str]]:
     """The pickled value, and the names in it that could not be imported.
 
     Each of those becomes a class that raises a ConfigError when it is used.
@@ -23,6 +25,8 @@ def load_leniently(file: Path) -> tuple[Any, list[str]]:
 
 
 class _Unpickler(pickle.Unpickler):
+    """Puts a stand-in for each name that cannot be imported, and lists those in `missing`."""
+
     def __init__(self, file: BinaryIO) -> None:
         super().__init__(file)
         self.missing: list[str] = []

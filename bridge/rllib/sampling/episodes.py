@@ -6,8 +6,13 @@ import enum
 import math
 from collections import Counter, defaultdict
 
+from bridge.kpis import EpisodeKpis
 from bridge.pool.events import Result
+from bridge.rllib.offline.transitions import EpisodeTransitions
 from bridge.tools.fault_file import ActionLog
+
+# Where only whole episodes count, and the simulator states no limit of its own.
+DEFAULT_STEP_CAP = 10_000
 
 
 class Ending(enum.Enum):
@@ -34,6 +39,8 @@ class Episode:
         self.is_counted = True  # in the returns
         self.is_penalised = False
         self.retry_s = 0.0
+        self.kpis: EpisodeKpis | None = None
+        self.transitions: EpisodeTransitions | None = None  # if it is recorded
         # Sums over the chunks that have been handed over.
         self.chunk_id = ""
         self.agent_returns: dict[str, float] = defaultdict(float)

@@ -17,6 +17,8 @@ _BROKEN_SERVER_DELAY_S = 2.0
 
 
 class FailurePolicy:
+    """Counts failed starts for each slot, and failed episodes for each server."""
+
     def __init__(self, slots: int, *, has_worked: bool) -> None:
         self.has_worked = has_worked
         self.start_error: RemoteSimError | None = None
@@ -25,9 +27,13 @@ class FailurePolicy:
         self._broken: set[str] = set()
 
     def episode_began(self, slot: int) -> None:
-        self.has_worked, self.start_error, self._failed_starts[slot] = True, None, 0
+        """Takes note that a slot's instance has started, and answered a reset."""
+        self.has_worked = True
+        self.start_error = None
+        self._failed_starts[slot] = 0
 
     def episode_finished(self, server: str) -> None:
+        """Takes note that a server works."""
         self._failed_episodes.pop(server, None)
         self._broken.discard(server)
 
@@ -54,4 +60,5 @@ class FailurePolicy:
         return _BROKEN_SERVER_DELAY_S if server in self._broken else 0.0
 
     def all_are_broken(self, servers: Iterable[str]) -> bool:
+        """Whether there are servers, and too many episodes in a row have failed on each."""
         return bool(listed := set(servers)) and listed <= self._broken

@@ -6,15 +6,18 @@ import contextlib
 import functools
 import itertools
 import traceback
-from typing import Any, Callable, Iterator, NamedTuple
+from typing import Callable, Iterator, NamedTuple
 
 import ray
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.env.env_runner import EnvRunner
 from ray.rllib.env.env_runner_group import EnvRunnerGroup
 
+from bridge.nested import Nested, Results
+from bridge.rllib import compat
 from bridge.rllib.autoconfig.replicas import scale_back
-from bridge.rllib.plan import Style, max_seeds_per_call, plan_of, steps_in_round, style_of
+from bridge.rllib.autoconfig.ticket import ticket_of
+from bridge.rllib.plan import Style, max_seeds_per_call, steps_in_round, style_of
 from bridge.rllib.sampling.metrics import Outcome
 from bridge.rllib.sampling.quota import start_counter
 from bridge.rllib.sampling.returns import ENOUGH_EPISODES, RecentReturns
@@ -29,6 +32,8 @@ RunnerCall = Callable[..., object]
 
 
 class _Report(NamedTuple):
+    """What a remote runner returns: the result of RLlib's call, and what the driver must know beside it."""
+
     result: object
     error: RemoteSimError | None
     seed_floor: int
@@ -63,11 +68,14 @@ class RunnerGroupHooks:
             return int(ray.get(self._counter.steps.remote(), timeout=_STOP_S))
         return int(self._group.local_env_runner.steps_taken)
 
-    def write_returns(self, results: dict[str, Any]) -> None:
-        """Puts the means over recent episodes into an iteration's results."""
+    def write_returns(self, results: Results) -> None:
+        """Puts the means over recent episodes into an iteration's `env_runners` results, or an evaluation's."""
         if self._group.local_env_runner:
             self._returns.add(self._group.local_env_runner.take_report()[1])
-        self._returns.write(results, multi_agent=self._config.is_multi_agent)
+        if self._config.in_evaluation:
+            self._returns.write_evaluation(results)
+        else:
+            self._returns.write(results, multi_agent=self._config.is_multi_agent)
 
     @contextlib.contextmanager
     def guard(self) -> Iterator[None]:
@@ -79,7 +87,9 @@ class RunnerGroupHooks:
             self._delivered = 0
             raise
 
-    def _call(self, original: Callable[..., list[Any]], func: RunnerCall | str, *args: Any, **kwargs: Any) -> list[Any]:
+    def _call(
+        self, original: Callable[..., list[Nested]], func: RunnerCall | str, *args: object, **kwargs: Nested
+    ) -> list[Nested]:
         if kwargs.get("return_obj_refs") or not (callable(func) or func in _SAMPLING_METHODS):
             return original(func, *args, **kwargs)
         state = self.state
@@ -100,17 +110,18 @@ class RunnerGroupHooks:
         return [(outcome[0], result) for outcome, result in zip(outcomes, results)] if has_ids else results
 
     def _take_in(self, reports: list[object]) -> None:
-        before, seeds = self._delivered, self.state.seeds
+        before = self._delivered
+        seeds = self.state.seeds
         for report in reports:
             if isinstance(report, _Report):
                 seeds.continue_from(max(report.seed_floor, seeds.floor))
                 self._delivered += report.steps
-                if not self._config.in_evaluation:
-                    self._returns.add(report.outcomes)
+                self._returns.add(report.outcomes)
                 if report.error:
                     self._delivered = 0
                     raise report.error
-        style, goal = style_of(self._config), steps_in_round(self._config)
+        style = style_of(self._config)
+        goal = steps_in_round(self._config)
         if style is Style.REPLAY:  # A round has a fixed number of updates, so its surplus counts against the next.
             self._delivered = max(self._delivered - goal, 0) if self._delivered > before else before
         elif not reports or style is Style.STREAM or self._delivered >= goal:
@@ -122,11 +133,11 @@ class RunnerGroupHooks:
             with contextlib.suppress(ray.exceptions.RayError):
                 self._foreach(lambda runner: runner.stop(), healthy_only=False, timeout_seconds=_STOP_S)
         finally:
-            self._group._worker_manager.clear()
+            compat.kill_runners(self._group)
             if self._counter:
                 ray.kill(self._counter)
             if not self._config.in_evaluation:
-                scale_back(plan_of(self._config).get("scaling", ""))
+                scale_back(ticket_of(self._config))
 
 
 def _call_runner(

@@ -78,7 +78,8 @@ class InstanceCount:
         self.seen = Period()
         if seen.starting_s > 0.1 * seen.busy_s:  # Starts take CPU time that steps will not.
             return None
-        most, has_cpu_to_spare = self._most, True
+        most = self._most
+        has_cpu_to_spare = True
         if cpus := self._local_cpus:
             self._unshared_wait_s = min(self._unshared_wait_s, seen.busy_s / seen.steps)
             timing = Timing(self._unshared_wait_s, seen.simulator_cpu_s / seen.steps, 0.0, USUAL_PASS_S)

@@ -19,7 +19,8 @@ from bridge.pool.events import Event, Fault, Result
 from bridge.pool.pool import Pool
 from bridge.pool.state import State
 from bridge.rllib.recording.base import CUT, Mode, Recorder
-from bridge.rllib.sampling.episodes import Ending, Episode
+from bridge.rllib.sampling.episodes import DEFAULT_STEP_CAP, Ending, Episode
+from bridge.rllib.sampling.extras import EpisodeExtras
 from bridge.rllib.sampling.faults import FaultHandler
 from bridge.rllib.sampling.goals import Goal
 from bridge.rllib.sampling.pacing import BurstLimiter
@@ -29,8 +30,6 @@ from sim_protocol.log_throttle import ThrottledLog
 
 log = logging.getLogger(__name__)
 
-# Where only whole episodes count, and the simulator states no limit of its own.
-DEFAULT_STEP_CAP = 10_000
 _POLL_S = 0.05
 
 
@@ -43,6 +42,7 @@ class SamplingLoop:
         faults: FaultHandler,
         new_episode: Callable[[], Episode],
         on_reset: Callable[[Episode], None],
+        extras: EpisodeExtras,
         *,
         counts_agent_steps: bool,
     ) -> None:
@@ -50,6 +50,8 @@ class SamplingLoop:
         self._settings = pool.settings
         self._new_episode = new_episode
         self._on_reset = on_reset
+        self._extras = extras
+        self._running: dict[int, Episode] = {}  # by slot
         self._counts_agent_steps = counts_agent_steps
         self._warn = ThrottledLog(log, logging.WARNING, burst=3, period_s=60)
         self._bursts = BurstLimiter()
@@ -65,7 +67,9 @@ class SamplingLoop:
         self._pool.poll(0)
         self.recorder = recorder
         self._spreader = spreader
-        self._running: dict[int, Episode] = {}  # by slot
+        for episode in self._running.values():
+            self._extras.ended(episode)
+        self._running = {}
         self._backlog: deque[Event] = deque()
         self._may_have_room = True
         self.ended: list[Episode] = []  # until the runner takes them
@@ -143,6 +147,7 @@ class SamplingLoop:
         episode.ending = ending
         episode.duration_s = time.monotonic() - episode.began
         self.ended.append(episode)
+        self._extras.ended(episode)
         self._goal.ended(episode)
         self._spreader.ended(episode)
         self._may_have_room = True
@@ -156,6 +161,8 @@ class SamplingLoop:
             size = rows.layout.size
             for row, slot in enumerate(slots):
                 self._running[slot].actions.add(rows.layout, rows.data[row * size : (row + 1) * size])
+            if self._extras.is_needed:
+                self._extras.acted([self._running[slot] for slot in slots], rows)
 
     def _poll(self, timeout_s: float) -> None:
         began = time.monotonic()
@@ -173,7 +180,8 @@ class SamplingLoop:
             self.faults.stalled(waited_s, len(self._running), self._goal.quota)
 
     def _take(self, room: float, timeout_s: float) -> list[Event]:
-        pool, bursts = self._pool, self._bursts
+        pool = self._pool
+        bursts = self._bursts
         if pool.is_packed:
             # Packed instances answer all at once. In halves, they simulate while the policy runs.
             most: float = max((pool.held + 1) // 2, 1)
@@ -254,6 +262,8 @@ class SamplingLoop:
             self._warn(
                 f"an episode was cut off after {self._step_cap:.0f} steps; set `max_episode_steps` to change that"
             )
+        if self._extras.is_needed:
+            self._extras.observed([self._running[result.slot] for result in results], results, batch, capped + cut)
         over = self.recorder.observe(results, batch, capped + cut, self._mode)
         self._count(stepped)
         for slot in over:

@@ -14,6 +14,7 @@ from ray.rllib.core import DEFAULT_AGENT_ID, DEFAULT_MODULE_ID
 from ray.rllib.env.env_runner import EnvRunner
 from ray.rllib.utils import metrics as names
 
+from bridge.rllib import compat
 from bridge.rllib.recording.base import SEED, Chunk
 from bridge.rllib.sampling.episodes import Ending, Episode
 
@@ -23,7 +24,7 @@ ENDLESS_STEPS = 10_000
 
 
 class Outcome(NamedTuple):
-    """An episode that counts in the returns, in the order of the arguments of RLlib's `_log_episode_metrics`."""
+    """An episode that counts in the returns. RLlib logs all but its KPIs, in this order."""
 
     length: int
     total: float
@@ -31,6 +32,7 @@ class Outcome(NamedTuple):
     agent_returns: dict[str, float]
     module_returns: dict[str, float]
     agent_steps: dict[str, int]
+    kpis: dict[str, float]
 
 
 class EpisodeMetrics:
@@ -56,7 +58,7 @@ class EpisodeMetrics:
         """Drops every episode that has not been reported."""
         self._unreported.clear()
         self._open.clear()
-        self._runner._ongoing_episodes_for_metrics.clear()
+        compat.earlier_chunks(self._runner).clear()
         self._has_reported = False
 
     def add(self, chunks: list[Chunk], env_steps: int) -> None:
@@ -76,14 +78,14 @@ class EpisodeMetrics:
                 agent_steps[agent] += len(own)
                 module_steps[module] += len(own)
             if not chunk.is_done and self._runner.has_episode_callbacks:  # `on_episode_end` gets the earlier chunks.
-                self._runner._ongoing_episodes_for_metrics[chunk.id_].append(chunk)
+                compat.earlier_chunks(self._runner)[chunk.id_].append(chunk)
         self._log_steps(env_steps, agent_steps or {DEFAULT_AGENT_ID: 0}, module_steps)
 
     def close(self, ended: list[Episode]) -> int:
         """Takes the episodes whose last chunk has been added, and logs and returns how many of them finished."""
         for episode in ended:
             del self._open[episode.seed]
-            self._runner._ongoing_episodes_for_metrics.pop(episode.chunk_id, None)
+            compat.earlier_chunks(self._runner).pop(episode.chunk_id, None)
         finished = sum(episode.ending is Ending.FINISHED for episode in ended)
         self._runner.metrics.log_value(names.NUM_EPISODES, finished, reduce="sum")
         self._runner.metrics.log_value(names.NUM_EPISODES_LIFETIME, finished, reduce="lifetime_sum")
@@ -122,9 +124,10 @@ class EpisodeMetrics:
                     dict(episode.agent_returns),
                     dict(episode.module_returns),
                     dict(episode.agent_steps),
+                    episode.kpis.values() if episode.kpis else {},
                 )
                 self.outcomes.append(outcome)
-                self._runner._log_episode_metrics(*(outcome if self._runner.config.is_multi_agent else outcome[:3]))
+                compat.log_episode(self._runner, *outcome[: 6 if self._runner.config.is_multi_agent else 3])
 
     def _log_steps(self, env_steps: int, agent_steps: Mapping[str, int], module_steps: Mapping[str, int]) -> None:
         log = self._runner.metrics.log_value
@@ -138,4 +141,4 @@ class EpisodeMetrics:
                 log((name, key), steps, reduce="sum")
                 log((lifetime_name, key), steps, reduce="lifetime_sum")
         if env_steps:
-            self._runner._metrics_num_env_steps_sampled.inc(env_steps)
+            compat.count_steps_for_prometheus(self._runner, env_steps)

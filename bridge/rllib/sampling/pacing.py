@@ -15,6 +15,8 @@ _WIDEST_GAP_S = 0.00025
 
 
 class BurstLimiter:
+    """Limits how many results are taken at once, so that the instances do not all step at the same moment."""
+
     def __init__(self) -> None:
         self._gap_s = self._due = 0.0
 
@@ -24,10 +26,13 @@ class BurstLimiter:
         self._gap_s = min(quickest_step_s / instances / _HEADROOM, _WIDEST_GAP_S) if is_crowd else 0.0
 
     def delay_s(self, now: float) -> float:
+        """How long to wait before the next result may be taken."""
         return max(self._due - now - (_BURST - _GROUP) * self._gap_s, 0.0)
 
     def allowance(self, now: float) -> float:
+        """How many results may be taken now."""
         return max(_BURST - max(self._due - now, 0) / self._gap_s, 1) if self._gap_s else math.inf
 
     def took(self, now: float, count: int) -> None:
+        """Counts results that were taken."""
         self._due = max(self._due, now) + count * self._gap_s

@@ -8,14 +8,16 @@ from __future__ import annotations
 import math
 import statistics
 from collections import defaultdict, deque
-from typing import Any, Iterable, Mapping
+from typing import Iterable, Mapping
 
 from ray.rllib.utils import metrics as names
 
+from bridge.nested import Results
 from bridge.rllib.sampling.metrics import RESULTS_KEY, Outcome
 
 # Fewer say too little about a policy.
 ENOUGH_EPISODES = 20
+KPIS_KEY = "kpis"
 _ALWAYS_THERE = (names.EPISODE_RETURN_MEAN, names.EPISODE_RETURN_MIN, names.EPISODE_RETURN_MAX, names.EPISODE_LEN_MEAN)
 
 
@@ -32,7 +34,19 @@ class RecentReturns:
         self._outcomes += outcomes
         self._new += len(outcomes)
 
-    def write(self, results: dict[str, Any], *, multi_agent: bool) -> None:
+    def write_evaluation(self, results: Results) -> None:
+        """Puts the count and the KPIs of the episodes since the last call into an evaluation's `env_runners` results.
+
+        RLlib's own means are right there, since an evaluation hands over all of its episodes at once.
+        """
+        own = results.setdefault(RESULTS_KEY, {})
+        own.update(episodes_in_mean=self._new, episodes_new_in_mean=self._new)
+        if kpis := _means(outcome.kpis for outcome in self._outcomes):
+            own[KPIS_KEY] = kpis
+        self._outcomes.clear()
+        self._new = 0
+
+    def write(self, results: Results, *, multi_agent: bool) -> None:
         """Puts the figures into an iteration's `env_runners` results."""
         while len(self._outcomes) > max(self._new, self._least):
             self._outcomes.popleft()
@@ -41,7 +55,9 @@ class RecentReturns:
         if not self._outcomes:  # A program may read these in its first iteration.
             results.update(dict.fromkeys(_ALWAYS_THERE, math.nan))
             return
-        lengths, totals, durations, agents, modules, agent_steps = zip(*self._outcomes)
+        lengths, totals, durations, agents, modules, agent_steps, kpis = zip(*self._outcomes)
+        if any(kpis):
+            results[RESULTS_KEY][KPIS_KEY] = _means(kpis)
         results[names.EPISODE_RETURN_MEAN] = statistics.fmean(totals)
         results[names.EPISODE_RETURN_MIN] = min(totals)
         results[names.EPISODE_RETURN_MAX] = max(totals)

@@ -11,10 +11,13 @@ import psutil
 from ray.rllib.env.env_runner import EnvRunner
 
 from bridge.pool.pool import Pool
-from bridge.rllib.plan import ENVS, Style, is_chosen, plan_of, steps_in_round, style_of
+from bridge.rllib import compat
+from bridge.rllib.offline.writer import TransitionWriter
+from bridge.rllib.plan import ENVS, Style, is_chosen, kpis_of, plan_of, steps_in_round, style_of
 from bridge.rllib.recording.base import SEED, Chunk, Mode, Recorder
 from bridge.rllib.sampling import goals
 from bridge.rllib.sampling.episodes import Ending, Episode
+from bridge.rllib.sampling.extras import EpisodeExtras
 from bridge.rllib.sampling.failures import FailurePolicy
 from bridge.rllib.sampling.faults import FaultHandler
 from bridge.rllib.sampling.instance_count import InstanceCount
@@ -54,6 +57,7 @@ class Sampler:
         pool: Pool,
         state: RunState,
         make_recorder: Callable[[], Recorder],
+        writer: TransitionWriter | None,
         *,
         allows_infinity: bool,
     ) -> None:
@@ -70,6 +74,7 @@ class Sampler:
             FaultHandler(pool, policy, allows_infinity=allows_infinity),
             self._new_episode,
             self.metrics.began,
+            EpisodeExtras(kpis_of(config), writer, multi_agent=config.is_multi_agent),
             counts_agent_steps=config.is_multi_agent and config.count_steps_by == "agent_steps",
         )
         self.loop.wanted = config.num_envs_per_env_runner
@@ -101,7 +106,8 @@ class Sampler:
             goal.quota.call_off()
             raise
         chunks = self.loop.recorder.cut(finished_only=goal.is_whole)
-        ended, self.loop.ended = self.loop.ended, []
+        ended = self.loop.ended
+        self.loop.ended = []
         lost = sum(episode.ending is Ending.LOST and episode.latest is not None for episode in ended)
         if request.episodes is not None:
             chunks, ended = self._in_start_order(chunks, ended, request.episodes)
@@ -140,7 +146,7 @@ class Sampler:
 
     def _restart_if_stale(self, request: Request) -> None:
         """Episodes go on across calls, but never into the next evaluation, or past a gap."""
-        weights = None if request.episodes is None else self._runner._weights_seq_no
+        weights = None if request.episodes is None else compat.weights_number(self._runner)
         situation = (request.mode, request.steps is None, request.episodes is None, weights, self._state.restarts)
         if situation == self._situation and not request.force_reset:
             return
@@ -178,7 +184,8 @@ class Sampler:
         return goals.Goal(quota)
 
     def _quota(self, request: Request, *, may_share: bool) -> Quota:
-        config, driver = self._config, request.driver
+        config = self._config
+        driver = request.driver
         counter = driver.counter if driver else None
         if not request.is_round or config.in_evaluation:
             return Quota(math.inf if request.steps is None else math.ceil(request.steps), counter)
@@ -206,7 +213,8 @@ class Sampler:
         return time.monotonic(), psutil.cpu_times().idle, self.loop.wait_s, self.loop.steps, self.loop.passes
 
     def _log_health(self, finished: int, lost: int, sample_s: float) -> None:
-        usage, clocks = self._pool.take_usage(), self._read_clocks()
+        usage = self._pool.take_usage()
+        clocks = self._read_clocks()
         elapsed_s, idle_cpu_s, wait_s, steps, passes = (now - then for now, then in zip(clocks, self._clocks))
         self._clocks = clocks
         self._step_s = usage.busy_s / max(steps, 1)

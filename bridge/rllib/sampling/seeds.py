@@ -13,15 +13,21 @@ _SCRAMBLE = 663_608_943  # Odd, so it permutes; consecutive seeds suit simple ge
 
 
 class Seeds:
+    """The seeds of one runner's episodes. No other runner draws the same ones."""
+
     def __init__(self, run_seed: int | None, lane: int, lanes: int, *, is_evaluation: bool) -> None:
-        self._lane, self._lanes, self._offset = lane % lanes, lanes, _HALF * is_evaluation
+        self._lane = lane % lanes
+        self._lanes = lanes
+        self._offset = _HALF * is_evaluation
         self._is_fresh = True
         # No number from here on has been used.
         self.floor = int(np.random.SeedSequence(run_seed).generate_state(1)[0])
 
     def draw(self) -> int:
+        """The next episode's seed."""
         number = self.floor + (self._lane - self.floor) % self._lanes
-        self.floor, self._is_fresh = number + 1, False
+        self.floor = number + 1
+        self._is_fresh = False
         return number * _SCRAMBLE % _HALF + self._offset
 
     def continue_from(self, floor: int, unreported: int = 0) -> None:

@@ -1,0 +1,1 @@
+"""The parts of `remote-sim evaluate`: running the episodes, and reporting on them."""

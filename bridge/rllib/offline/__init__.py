@@ -1,0 +1,1 @@
+"""Writes transitions to disk, in the format that RLlib's offline algorithms read."""
