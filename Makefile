@@ -5,13 +5,17 @@ PROTO = proto/sim_protocol/v1/simulator.proto
 # Stubs from the oldest supported protoc load under every later protobuf.
 PROTOC = .venv-stubs/bin/python -m grpc_tools.protoc -Iproto $(PROTO)
 
-.PHONY: demo test lint stubs bench soak
+.PHONY: demo test test-quick lint stubs bench soak
 
 demo: $(VENV)/.rllib
 	$(BIN)/remote-sim train local://CartPole-v1 --stop-return 400
 
 test: $(VENV)/.test
 	$(BIN)/python -m pytest -n 3 --dist loadfile --no-loadscope-reorder
+
+# The logic, the envs and the carriers. It needs neither Ray nor Docker.
+test-quick: $(VENV)/.test
+	$(BIN)/python -m pytest -n 3 tests/unit $(addprefix tests/integration/test_,env.py vector_env.py carriers.py)
 
 lint: $(VENV)/.test .venv-stubs/.ready
 	$(BIN)/ruff check .
@@ -25,13 +29,17 @@ lint: $(VENV)/.test .venv-stubs/.ready
 stubs: .venv-stubs/.ready
 	$(PROTOC) --python_out=. --pyi_out=. --grpc_python_out=.
 
-bench: $(VENV)/.bench build/sample-factory
-	for suite in race learning envs runner training overheads plot; do $(BIN)/python -m benchmarks.$$suite || exit; done
+bench: $(VENV)/.bench build/sample-factory build/pufferlib
+	for suite in race learning envs relay runner judging training overheads plot; do $(BIN)/python -m benchmarks.$$suite || exit; done
 
 # This rival needs an older NumPy and Gymnasium, so it has a folder of its own.
 build/sample-factory: | $(BIN)/python
 	$(BIN)/python -m pip install --no-deps --target $@ sample-factory==2.1.1 numpy==1.26.4 gymnasium==0.29.1 \
 		signal-slot-mp faster-fifo colorlog threadpoolctl tqdm 'opencv-python-headless<4.11'
+
+# This one pins another torch, which its vector env does not need.
+build/pufferlib: | $(BIN)/python
+	$(BIN)/python -m pip install --no-deps --target $@ pufferlib-core==3.0.23
 
 soak: $(VENV)/.test
 	$(BIN)/python -m benchmarks.soak

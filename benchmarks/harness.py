@@ -17,10 +17,11 @@ RESULTS = ROOT / "build" / "benchmarks"
 
 
 @contextlib.contextmanager
-def server(*arguments, prefix=()):
+def server(*arguments, place=None, cwd=ROOT):
     """Runs `python -m ARGUMENTS`, which prints its address, and gives the process with that attached."""
-    command = [*prefix, sys.executable, "-m", *map(str, arguments)]
-    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as process:
+    python = Path(sys.prefix, "bin").resolve() / "python"
+    command = [*(place.prefix if place else ()), python, "-m", *map(str, arguments)]
+    with subprocess.Popen(command, cwd=cwd, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as process:
         try:
             process.address = next(line for line in process.stdout if line.startswith(READY_LINE)).split()[-1]
             yield process
@@ -28,8 +29,9 @@ def server(*arguments, prefix=()):
             process.kill()
 
 
-def remote_sim(workload, *options, prefix=()):
-    return server("sim_cli", "serve", f"benchmarks.workloads:{workload}", "--port=0", *options, prefix=prefix)
+def remote_sim(workload, *options, place=None, cwd=ROOT):
+    options = ("--port=0", "--insecure", f"--host={place.host if place else '127.0.0.1'}", *options)
+    return server("sim_cli", "serve", f"benchmarks.workloads:{workload}", *options, place=place, cwd=cwd)
 
 
 def rate(step, seconds):

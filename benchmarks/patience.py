@@ -32,7 +32,7 @@ CASES = {
     "90 s of disk writes in a child": lambda: attempt("child-writes:90"),
     "a client silent for 10 minutes": lambda: attempt(before_step=lambda server: time.sleep(600)),
     "a step that sleeps for ever": lambda: attempt("sleep"),
-    "the same, through gRPC": lambda: attempt("sleep", grpc_only=True),
+    "the same, through the relay": lambda: attempt("sleep", grpc_only=True),
     "a frozen server": lambda: attempt(before_step=freeze, grpc_only=True),
     "a segfault": lambda: attempt("segfault"),
 }

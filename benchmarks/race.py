@@ -1,9 +1,11 @@
 """Seconds from launch to a fixed return: `python -m benchmarks.race [TASK...]`, or `TASK:TRAINER` for one trainer.
 
-The simulators log their own episodes, so one referee judges every trainer. remote-sim gets no settings.
+The simulators log their own episodes, so one referee judges every trainer. remote-sim gets no settings, and
+its simulators run in a container, whose start counts.
 """
 
 import contextlib
+import functools
 import math
 import os
 import statistics
@@ -20,8 +22,8 @@ from benchmarks.rivals.trainers import DOCUMENTED, TUNED
 from benchmarks.tasks import LOG_VARIABLE, TASKS
 
 OURS = "remote-sim"
-# As containers and pods are reached.
-OURS_THROUGH_GRPC = "remote-sim-grpc-only"
+# The same with simulators in processes, as the rivals have them, and not in a container.
+OURS_LOCAL = "remote-sim-local"
 SEEDS = 3
 # A rival is stopped once it has taken this many times as long, which is past the target.
 PATIENCE = {**dict.fromkeys(DOCUMENTED, 2.1), **dict.fromkeys(TUNED, 1.6)}
@@ -30,11 +32,22 @@ WAIT_FOR_THE_SLOWEST = ("stable-baselines3", "stable-baselines3-tuned", "rllib")
 SAMPLE_FACTORY = ROOT / "build" / "sample-factory"
 
 
-def command_of(trainer, task, seed):
-    if trainer in (OURS, OURS_THROUGH_GRPC):
-        target = "local://benchmarks.tasks:remote"
-        route = ["--env=grpc_only=true"] if trainer == OURS_THROUGH_GRPC else []
-        return ["-m", "sim_cli", "train", target, f"--init=name={task}", f"--seed={seed}", *route]
+@functools.lru_cache(maxsize=None)
+def tasks_image():
+    from tests.deploy.images import docker, server_image
+
+    recipe = f'FROM {server_image()}\nCOPY . benchmarks/\nCMD ["benchmarks.tasks:remote"]'
+    docker("build", "-qf-", "-t", "remote-sim-race", "benchmarks", input=recipe)
+    return "remote-sim-race"
+
+
+def command_of(trainer, task, seed, folder):
+    train = ["-m", "sim_cli", "train", f"--init=name={task}", f"--seed={seed}"]
+    if trainer == OURS:  # The two keys only let the referee see the episodes.
+        referee = [f"--env=environment={LOG_VARIABLE}", f"--env=mounts={folder}:{folder}"]
+        return [*train, f"docker://{tasks_image()}", *referee]
+    if trainer == OURS_LOCAL:
+        return [*train, "local://benchmarks.tasks:remote"]
     return ["-m", "benchmarks.rivals.trainers", trainer, task, str(seed)]
 
 
@@ -47,7 +60,7 @@ def launched(trainer, task, seed):
         path = [SAMPLE_FACTORY, ROOT] if trainer.startswith("sample-factory") else [ROOT]
         environment = {**os.environ, LOG_VARIABLE: str(log), "PYTHONPATH": os.pathsep.join(map(str, path))}
         with Path(folder, "output").open("w+") as output:
-            command = [sys.executable, *command_of(trainer, task, seed)]
+            command = [sys.executable, *command_of(trainer, task, seed, folder)]
             process = psutil.Popen(command, cwd=folder, env=environment, stdout=output, stderr=subprocess.STDOUT)
             try:
                 yield log, process
@@ -81,6 +94,8 @@ def judge(log, task):
 
 def seconds_to_goal(trainer, task, seed, limit_s):
     """The seconds to the goal, which are infinite past the limit, and to the start of training."""
+    if trainer == OURS:
+        tasks_image()
     began = time.time()
     with launched(trainer, task, seed) as (log, process):
         reached_at, training_at = None, math.inf

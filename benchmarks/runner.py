@@ -13,7 +13,7 @@ from ray.rllib.algorithms.ppo import PPOConfig
 from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 from ray.rllib.execution.rollout_ops import synchronous_parallel_sample
 
-from benchmarks import workloads
+from benchmarks import places, workloads
 from benchmarks.harness import family_memory_mb, race, rate, remote_sim, run_cases
 from benchmarks.proxy import Proxy
 from bridge import RemoteSimEnv, autoconfigure
@@ -54,43 +54,43 @@ def steady_rate(sample, seconds=15):
     return rate(sample, seconds)
 
 
-def waiting(workload, limit, has_rivals=True):
+def waiting(where, workload, limit, has_rivals=True):
     with contextlib.ExitStack() as cleanup:
         rates = {}
         if has_rivals:  # First, since the async vector env forks.
             for name, mode, steps in (("stock, in turn", "sync", 64), ("stock, async", "async", 320)):
                 rates[name] = steady_rate(stock(getattr(workloads, workload), 32, mode, cleanup, steps), 10)
-        figures = {"remote-sim": steady_rate(ours(cleanup.enter_context(remote_sim(workload)).address, 32, cleanup))}
-        address = cleanup.enter_context(remote_sim(workload)).address
-        figures["remote-sim, gRPC only"] = steady_rate(ours(address, 32, cleanup, grpc_only=True))
+        address = cleanup.enter_context(remote_sim(workload, place=cleanup.enter_context(where()))).address
+        figures = {"remote-sim": steady_rate(ours(address, 32, cleanup), 30)}
     figures.update(rates, limit=limit)
     figures["share of the limit"] = figures["remote-sim"] / limit
     return {**figures, "x stock": figures["remote-sim"] / max(rates.values())} if rates else figures
 
 
-def packed():
+def packed(where):
     with contextlib.ExitStack() as cleanup:
-        address = cleanup.enter_context(remote_sim("pendulum", "--per-process=64", "--capacity=128")).address
+        place = cleanup.enter_context(where())
+        address = cleanup.enter_context(remote_sim("pendulum", "--per-process=64", place=place)).address
         both = {"remote-sim": ours(address, 64, cleanup), "stock": stock(workloads.pendulum, 64, "sync", cleanup, 4000)}
-        rates = race({**both, "remote-sim, gRPC only": ours(address, 64, cleanup, grpc_only=True)}, seconds=1)
+        rates = race(both, seconds=1)
     return {**rates, "x stock": rates["remote-sim"] / rates["stock"]}
 
 
-def thousand(grpc_only=False):
+def thousand(where):
     with contextlib.ExitStack() as cleanup:
-        start = functools.partial(remote_sim, "even", "--init=step_s=0.2", "--capacity=50")
+        place = cleanup.enter_context(where())
+        start = functools.partial(remote_sim, "even", "--init=step_s=0.2", "--capacity=50", place=place)
         servers = [cleanup.enter_context(start()) for _ in range(20)]
-        sample = ours([server.address for server in servers], 1000, cleanup, batch=32_000, grpc_only=grpc_only)
+        sample = ours([server.address for server in servers], 1000, cleanup, batch=32_000)
         began = time.monotonic()
         sample()  # The instances start during this batch.
         first_batch_s = time.monotonic() - began
-        speed, memory = steady_rate(sample, 20), sum(family_memory_mb(server.pid) for server in servers)
+        speed = rate(sample, 20)
     return {
         "remote-sim": speed,
         "limit": 5000.0,
         "s for the first batch, with the start": first_batch_s,
         "share of the limit": speed / 5000,
-        "MB for each instance": memory / 1000,
     }
 
 
@@ -125,13 +125,19 @@ def runner_for_each_env():
     return {"stock": speed, "share of the limit": speed / LONG_TAILED_LIMIT, "MB for each env": memory / 32}
 
 
-CASES = {
-    "runner-long-tailed": lambda: waiting("long_tailed", LONG_TAILED_LIMIT),
-    "runner-even": lambda: waiting("even", 32 / 0.02),
-    "runner-multi-agent": lambda: waiting("EvenPair", 32 / 0.02, has_rivals=False),
+PLACED = {
+    "runner-long-tailed": lambda where: waiting(where, "long_tailed", LONG_TAILED_LIMIT, where is places.container),
+    "runner-even": lambda where: waiting(where, "even", 32 / 0.02, where is places.container),
+    "runner-multi-agent": lambda where: waiting(where, "EvenPair", 32 / 0.02, has_rivals=False),
     "runner-64-packed": packed,
     "runner-1000": thousand,
-    "runner-1000-grpc-only": lambda: thousand(grpc_only=True),
+}
+CASES = {
+    **{
+        f"{name}@{place}": functools.partial(case, places.PLACES[place])
+        for place in ("namespace", "container")
+        for name, case in PLACED.items()
+    },
     "runner-delayed": delayed,
     "stock-32-runners": runner_for_each_env,
 }

@@ -16,11 +16,12 @@ import numpy as np
 import psutil
 
 import sim_cli.quiet_ray  # noqa: F401
+from benchmarks import places
 from benchmarks.proxy import Proxy
 from bridge import autoconfigure
 from bridge.rllib.autoconfig.defaults import blank_config
 from bridge.rllib.runs.ray_session import ray_running
-from tests.support.helpers import Server, eventually, free_port, is_gone
+from tests.support.helpers import CLI, Server, eventually, free_port, is_gone
 
 IN_WORKERS = [
     "segfault", "kill", "exit", "raise", "nan", "sleep", "spin", "flood", "children", "leak", "no-second-reset",
@@ -34,14 +35,19 @@ class Storm:
     def __init__(self, folder, cleanup, seed):
         self.folder, self.cleanup, self.random = folder, cleanup, random.Random(seed)
         self.ports, self.injected, self.runner_pids = [free_port() for _ in range(4)], Tally(), []
-        self.servers = [self.start_server(port) for port in self.ports]
-        # Steps reach half of the servers through a network that can fail, and the others on lanes.
+        # Steps reach two servers by the relay, through a network that can fail; one by a Unix socket; and one by TCP.
+        self.places = [*[places.Place("127.0.0.1")] * 3, cleanup.enter_context(places.namespace())]
+        self.servers = [self.start_server(where) for where in range(4)]
         self.proxies = [cleanup.enter_context(Proxy(server.address)) for server in self.servers[:2]]
         self.addresses = [each.address for each in (*self.proxies, *self.servers[2:])]
 
-    def start_server(self, port):
+    def start_server(self, where):
+        place = self.places[where]
+        listening = (f"--host={place.host}", f"--port={self.ports[where]}", "--insecure")
         options = (f"--init=folder={self.folder}", "--capacity=8", "--recycle-after=40")
-        return self.cleanup.enter_context(Server("tests.sims:Haunted", *options, port=port))
+        return self.cleanup.enter_context(
+            Server(command=[*place.prefix, *CLI, "serve", "tests.sims:Haunted", *listening, *options])
+        )
 
     def rage(self, faults, seconds):
         kinds = IN_WORKERS + OUTSIDE
@@ -65,7 +71,7 @@ class Storm:
         elif kind == "kill-server":
             server.process.kill()
             time.sleep(1)
-            self.servers[where] = self.start_server(self.ports[where])
+            self.servers[where] = self.start_server(where)
         else:
             if kind == "freeze-server":
                 server.process.send_signal(signal.SIGSTOP)

@@ -46,17 +46,37 @@ class Call(Protocol):
         """Frees what is left, once nobody reads the replies."""
 
 
+_FORK_VARIABLE = "GRPC_ENABLE_FORK_SUPPORT"
+_preparing = threading.Lock()
 _first_user: list[int] = []  # the process that used gRPC first
+
+
+def prepare_grpc() -> None:
+    """Starts gRPC without its own fork handlers, which now and then abort a child that has no use for gRPC.
+
+    gRPC reads the variable once. It is not left set, since simulators and other programs would inherit it.
+    """
+    with _preparing:
+        if not _first_user:
+            was_given = _FORK_VARIABLE in os.environ
+            os.environ.setdefault(_FORK_VARIABLE, "0")
+            grpc.insecure_channel("dns:///localhost").close()  # It connects to nothing.
+            if not was_given:
+                del os.environ[_FORK_VARIABLE]
+            _first_user.append(os.getpid())
 
 
 def start_call(spec: CallSpec, requests: Iterator[bytes]) -> Call:
     """Starts the call. The requests are read on another thread."""
-    _first_user[:] = _first_user or [os.getpid()]
+    if not _first_user:
+        prepare_grpc()
     return _OwnCall(spec, requests) if _first_user == [os.getpid()] else _HelpersCall(spec, requests)
 
 
 def open_channel(spec: CallSpec) -> grpc.Channel:
     """A channel for that call."""
+    if not _first_user:
+        prepare_grpc()
     # The scheme keeps a host that is called "unix" or "dns" from being read as one.
     target = f"dns:///{spec.address}"
     if spec.tls:

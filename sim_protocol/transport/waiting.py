@@ -2,11 +2,19 @@
 
 from __future__ import annotations
 
+import os
 import selectors
 import socket
+from time import monotonic
 from typing import Generic, TypeVar
 
 Owner = TypeVar("Owner")
+
+# Waking a core that has gone to sleep costs more than a cheap simulator's step. So while messages
+# follow each other within this time, a waiter looks again and again instead of sleeping.
+_QUICK_S = float(os.environ.get("QUICK", 0.0005))
+_QUICK_IN_A_ROW = 4
+_yield = getattr(os, "sched_yield", lambda: None)
 
 
 class Waiter(Generic[Owner]):
@@ -14,6 +22,8 @@ class Waiter(Generic[Owner]):
 
     def __init__(self) -> None:
         self._selector = selectors.DefaultSelector()
+        self._woke_at = 0.0
+        self._quick_in_a_row = 0
 
     def watch(self, connection: socket.socket, owner: Owner) -> None:
         """Watches for something to read."""
@@ -28,7 +38,18 @@ class Waiter(Generic[Owner]):
 
     def wait(self, timeout_s: float | None) -> list[Owner]:
         """The owners of the sockets that are ready, once there are any or the time is up."""
-        return [entry.data for entry, _ in self._selector.select(timeout_s)]
+        select = self._selector.select
+        if timeout_s == 0:
+            return [entry.data for entry, _ in select(0)]
+        ready = None
+        quick_until = self._woke_at + _QUICK_S
+        if self._quick_in_a_row >= _QUICK_IN_A_ROW:
+            while not (ready := select(0)) and monotonic() < quick_until:
+                _yield()
+        ready = ready or select(timeout_s)
+        self._woke_at = monotonic()
+        self._quick_in_a_row = self._quick_in_a_row + 1 if self._woke_at < quick_until else 0
+        return [entry.data for entry, _ in ready]
 
     def close(self) -> None:
         self._selector.close()

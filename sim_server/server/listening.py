@@ -17,6 +17,7 @@ from sim_protocol.errors import ConfigError
 from sim_protocol.limits import MAX_STREAMS
 from sim_protocol.transport.addresses import is_loopback, join_address
 from sim_protocol.transport.auth import TOKEN_VARIABLE
+from sim_protocol.transport.grpc_call import prepare_grpc
 from sim_protocol.transport.grpc_options import GRPC_OPTIONS, SERVICE
 from sim_server import platform
 from sim_server.options import Listening
@@ -65,6 +66,7 @@ class Ports:
     def __init__(
         self, listening: Listening, shared: Shared, handler: grpc.GenericRpcHandler, *, is_owned: bool
     ) -> None:
+        prepare_grpc()
         self._host = listening.host
         self._servers: list[grpc.Server] = []
         self.health = health.HealthServicer()
