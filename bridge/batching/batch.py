@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import mmap
 import weakref
 from collections import defaultdict
@@ -16,7 +17,7 @@ from bridge.pool.events import Result
 from sim_protocol.errors import InvalidValueError
 from sim_protocol.spaces.conform import ARRAY_SPACES, cast_array
 from sim_protocol.spaces.walk import inside
-from sim_protocol.values.flatten import LIST, TUPLE
+from sim_protocol.values.flatten import LIST, TUPLE, Buffer
 from sim_protocol.values.layout import Layout, Part
 from sim_protocol.values.rows import Rows
 
@@ -42,11 +43,16 @@ class Batch:
         self.size = len(results)
         self._groups: list[tuple[Rows, Where]] = []
         layouts = [result.layout for result in results]
-        self._is_uniform = bool(layouts) and layouts.count(layouts[0]) == self.size
-        if self._is_uniform and layouts[0].size <= _JOINED_ROW_BYTES:
-            rows = Rows(layouts[0], b"".join([result.row for result in results]), self.size)
-            self._groups.append((rows, slice(0, self.size)))
-            return
+        self._is_shared = False
+        if layouts and layouts.count(layouts[0]) == self.size:
+            data = [result.row for result in results]
+            if layouts[0].size <= _JOINED_ROW_BYTES:
+                self._groups.append((Rows(layouts[0], b"".join(data), self.size), slice(0, self.size)))
+                return
+            if in_place := _in_shared_memory(layouts[0], data):
+                self._groups.append((in_place, slice(0, self.size)))
+                self._is_shared = True
+                return
         by_layout: defaultdict[Layout, list[int]] = defaultdict(list)
         for position, layout in enumerate(layouts):
             by_layout[layout].append(position)
@@ -63,12 +69,8 @@ class Batch:
 
     def observations(self, space: Space, *, copy: bool = True) -> object:
         """Stacked as Gymnasium does. Without `copy`, they may be a view of shared memory, which later steps change."""
-        if self._is_uniform and (stack := _stacker_for(space, self._groups[0][0].layout)):
-            if not copy and (column := self._shared_columns()):
-                return stack(column)
-            if len(self._groups) == 1:
-                rows = self._groups[0][0]
-                return stack(lambda part: rows.column(part).copy())
+        if len(self._groups) == 1 and (stack := _stacker_for(space, (rows := self._groups[0][0]).layout)):
+            return stack(rows.column if self._is_shared and not copy else lambda part: rows.column(part).copy())
         return self._stack(space, self.pieces(OBSERVATION), "observation")
 
     def outcomes(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -89,21 +91,6 @@ class Batch:
                 for position, value in zip(where.tolist(), rows.values(part)):
                     values[position] = value
         return values
-
-    def _shared_columns(self) -> Callable[[Part], np.ndarray] | None:
-        """Gives views across the rows, if those lie evenly spaced in one block of shared memory."""
-        data = [rows.data for rows, _ in self._groups]
-        memory = getattr(data[0], "obj", None)
-        if not isinstance(memory, mmap.mmap) or any(getattr(row, "obj", None) is not memory for row in data):
-            return None
-        base, *starts = (np.frombuffer(buffer, np.uint8).ctypes.data for buffer in (memory, *data))
-        stride = starts[1] - starts[0] if self.size > 1 else len(data[0])
-        if stride <= 0 or starts != list(range(starts[0], starts[0] + self.size * stride, stride)):
-            return None
-        start = starts[0] - base
-        return lambda part: np.ndarray(
-            (self.size, *part.shape), part.dtype, memory, start + part.offset, (stride, *part.strides)
-        )
 
     def _stack(self, space: Space, pieces: Pieces, path: str) -> object:
         if isinstance(space, ARRAY_SPACES):
@@ -133,6 +120,18 @@ class Batch:
                 column = column.reshape(rows.count)
             batch[where] = cast_array(column, dtype, path)
         return batch
+
+
+def _in_shared_memory(layout: Layout, data: list[Buffer]) -> Rows | None:
+    """The rows where they are, if they lie evenly spaced in one block of shared memory."""
+    memory = getattr(data[0], "obj", None)
+    if not isinstance(memory, mmap.mmap) or any(getattr(row, "obj", None) is not memory for row in data):
+        return None
+    base, *starts = [ctypes.addressof(ctypes.c_char.from_buffer(buffer)) for buffer in (memory, *data)]
+    stride = starts[1] - starts[0] if len(data) > 1 else layout.size
+    if stride <= 0 or starts != list(range(starts[0], starts[0] + len(data) * stride, stride)):
+        return None
+    return Rows(layout, memoryview(memory)[starts[0] - base :], len(data), stride)
 
 
 def _is_exactly(part: Part, shape: tuple[int, ...] | None, dtype: DTypeLike | None) -> bool:

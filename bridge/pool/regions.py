@@ -30,12 +30,12 @@ class Regions:
         offer.starts_in_second_half = self._latest_offsets.get(slot) == 0
         return offer
 
-    def read(self, slot: int, offset: int) -> memoryview:
-        """The slot's memory from where its newest row starts."""
+    def read(self, slot: int, offset: int, size: int) -> memoryview:
+        """The slot's newest row."""
         if slot not in self._regions:
             raise ProtocolError("results point into a region that was not offered")
         self._latest_offsets[slot] = offset
-        return self._regions[slot][1][offset:]
+        return self._regions[slot][1][offset : offset + size]
 
     def abandon(self) -> None:
         """Gives new instances new memory. The workers of a lost server may still write to the old."""

@@ -22,7 +22,8 @@ from sim_protocol.text import printable
 from sim_protocol.transport.reply_blocks import ParsedReply, read_results
 from sim_protocol.v1 import simulator_pb2 as pb
 from sim_protocol.values.flatten import Buffer
-from sim_protocol.values.rows import unpack_value
+from sim_protocol.values.layout import parse_layout
+from sim_protocol.values.rows import Rows, unpack_value
 
 log = logging.getLogger(__name__)
 
@@ -64,7 +65,7 @@ class Replies:
         try:
             if type(content) is ParsedReply:
                 reply, blocks = content
-                for results, block in zip(reply.results, blocks):
+                for results, block in zip(reply.results[:], blocks):
                     self._take_results(server, results, block)
                 if len(reply.ListFields()) > bool(blocks) + bool(reply.rows) or not blocks:
                     self._take_news(server, reply)
@@ -90,15 +91,6 @@ class Replies:
         instances = results.instances[:]
         if not instances:
             return
-        region = None
-        if results.HasField("region_offset"):
-            slot = server.slots.get(instances[0])
-            if slot is None or slot.state is State.CLOSING:
-                return
-            region = self.regions.read(slot.index, results.region_offset)
-        rows = read_results(results, block, len(instances), region)
-        if rows.layout is not self.conformance.latest_result:
-            self.conformance.check_results(rows)
         is_reset = results.reset
         seconds = results.seconds[:] or [0.0]
         usage = self._table.usage
@@ -108,6 +100,20 @@ class Replies:
         if not is_reset:  # It falls at once and rises slowly, so that a straggler counts for little.
             self.quickest_step_s = max(0.0, min(seconds[0], 1.01 * self.quickest_step_s or math.inf))
         self._timeouts.saw(_RESET if is_reset else _STEP, max(seconds))
+        if not results.HasField("region_offset"):
+            self._take_rows(server, instances, read_results(results, block, len(instances)), is_reset)
+            return
+        form = results.form
+        size = parse_layout(form).size
+        for instance in instances:
+            slot = server.slots.get(instance)
+            if slot and slot.state is not State.CLOSING:
+                row = self.regions.read(slot.index, results.region_offset, size)
+                self._take_rows(server, [instance], Rows.parse(form, row, 1), is_reset)
+
+    def _take_rows(self, server: ServerConnection, instances: list[int], rows: Rows, is_reset: bool) -> None:
+        if rows.layout is not self.conformance.latest_result:
+            self.conformance.check_results(rows)
         self._table.on_results(server, instances, rows, is_reset)
 
     def _take_news(self, server: ServerConnection, reply: pb.Reply) -> None:

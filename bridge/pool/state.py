@@ -165,14 +165,17 @@ class SlotTable:
         now = self._clock()
         slots = self.slots
         shares: dict[DataConnection, tuple[list[int], list[int]]] = {}
+        connection = None
         for position, index in enumerate(indices):
             slot = slots[index]
             if slot.state is _IDLE and slot.episodes and slot.connection:
                 slot.state = _STEPPING
                 slot.since = now
-                share = shares.get(slot.connection) or shares.setdefault(slot.connection, ([], []))
-                share[0].append(position)
-                share[1].append(slot.instance)
+                if slot.connection is not connection:
+                    connection = slot.connection
+                    positions, instances = shares.setdefault(connection, ([], []))
+                positions.append(position)
+                instances.append(slot.instance)
             else:
                 self.events.append(
                     slot.deferred_error or Fault(index, errors.ConfigError("call reset() before step()"))

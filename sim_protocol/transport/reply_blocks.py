@@ -48,7 +48,7 @@ def parse_reply(data: Buffer) -> ParsedReply:
         reply = Reply.FromString(bytes(rest))
     except (DecodeError, UnicodeError) as error:
         raise ProtocolError(f"a reply is unreadable: {error}") from None
-    blocks.extend(reply.rows)
+    blocks += reply.rows[:]
     if len(blocks) != len(reply.results):
         raise ProtocolError(f"a reply has {len(reply.results)} results but {len(blocks)} blocks of rows")
     return ParsedReply(reply, blocks)
@@ -83,11 +83,9 @@ def compress(block: bytes) -> bytes:
     return lz4.block.compress(block, store_size=False)
 
 
-def read_results(results: Results, block: Buffer, count: int, region: memoryview | None) -> Rows:
-    """The rows of `count` results, wherever and however they were sent. `region` starts at their `region_offset`."""
-    if region is not None:
-        block = region[: parse_layout(results.form).size]
-    elif results.lz4:
+def read_results(results: Results, block: Buffer, count: int) -> Rows:
+    """The rows of `count` results, which may be compressed."""
+    if results.lz4:
         size = parse_layout(results.form).size * count
         if size > MAX_MESSAGE_BYTES:
             raise ProtocolError(f"a compressed block would take {size:,} bytes")

@@ -15,11 +15,12 @@ from sim_protocol.values.plain import to_numbers, to_plain
 
 
 class Rows:
-    """`count` values of one layout, end to end in `data`."""
+    """`count` values of one layout in `data`. They lie end to end, unless a wider `stride` is given."""
 
-    __slots__ = ("count", "data", "layout")
+    __slots__ = ("count", "data", "layout", "stride")
 
-    def __init__(self, layout: Layout, data: Buffer, count: int) -> None:
+    def __init__(self, layout: Layout, data: Buffer, count: int, stride: int = 0) -> None:
+        self.stride = stride or layout.size
         self.layout = layout
         self.data = data
         self.count = count
@@ -55,13 +56,13 @@ class Rows:
         """Each row's value, or that part of it, with the types that were sent."""
         read = (part or self.layout.root).read
         data = self.data
-        size = self.layout.size
+        stride = self.stride
         try:
             if self.count == 1:
                 return [read(data, 0)]
-            if part is None and self.layout.root.shape and size:
+            if part is None and self.layout.root.shape and stride:
                 return [row.copy() for row in self.column(self.layout.root)]
-            return [read(data, row * size) for row in range(self.count)]
+            return [read(data, row * stride) for row in range(self.count)]
         except (ValueError, SystemError) as error:  # NumPy gives the latter for bad code points.
             raise ProtocolError(f"a value is unreadable: {error}") from None
 
@@ -70,16 +71,15 @@ class Rows:
         assert part.dtype is not None
         if not part.size:
             return np.empty((self.count, *part.shape), part.dtype)
-        strides = (self.layout.size, *part.strides)
+        strides = (self.stride, *part.strides)
         return np.ndarray((self.count, *part.shape), part.dtype, self.data, part.offset, strides)
 
     def take(self, rows: Sequence[int]) -> Rows:
         """A copy of those rows."""
         size = self.layout.size
         data = self.data
-        if type(rows) is range and rows.step == 1:
-            return Rows(self.layout, bytes(data[rows.start * size : rows.stop * size]), len(rows))
-        return Rows(self.layout, b"".join([data[row * size : (row + 1) * size] for row in rows]), len(rows))
+        stride = self.stride
+        return Rows(self.layout, b"".join([data[row * stride : row * stride + size] for row in rows]), len(rows))
 
 
 def pack_value(value: object, name: str = "value") -> Value:

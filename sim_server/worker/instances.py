@@ -148,7 +148,7 @@ class Instances:
     def answer(self, request: pb.Request) -> None:
         for field, entries in request.ListFields():
             if field.name == "steps":
-                for steps in entries:
+                for steps in entries[:]:
                     self._step(steps)
             elif field.name == "resets":
                 for reset in entries:

@@ -32,10 +32,11 @@ _FIRST_RESULTS = 4
 class _Batch:
     """Results of one form."""
 
-    __slots__ = ("chunks", "instances", "is_reset", "layout", "seconds")
+    __slots__ = ("chunks", "instances", "is_reset", "layout", "region_offset", "seconds")
 
-    def __init__(self, layout: Layout, is_reset: bool) -> None:
+    def __init__(self, layout: Layout, is_reset: bool, region_offset: int | None) -> None:
         self.layout = layout
+        self.region_offset = region_offset  # set if the rows are in shared memory, and not in `chunks`
         self.is_reset = is_reset
         self.instances: list[int] = []
         self.seconds: list[float] = []
@@ -57,7 +58,7 @@ class ReplyBatcher:
         self._looks_at_writes = _FIRST_RESULTS
         self._noticed: set[str] = set()
         self._reply = Reply()
-        self._batches: dict[tuple[Layout, bool], _Batch] = {}
+        self._batches: dict[tuple[Layout, bool, int | None], _Batch] = {}
         self._bytes = 0
         self._due = 0.0  # 0 while nothing waits
 
@@ -77,16 +78,19 @@ class ReplyBatcher:
         if layout is not conformance.latest_result:
             row = b"" if conformance.has_passed(layout) else b"".join(chunks)
             conformance.check_results(Rows(layout, row, 1))
-        batch = self._batches.get((layout, is_reset))
+        region = self.regions.get(instance) if self.regions else None
+        offset = region.write(chunks, layout.size) if region else None
+        batch = self._batches.get((layout, is_reset, offset))
         if batch is None:
-            batch = self._batches[layout, is_reset] = _Batch(layout, is_reset)
+            batch = self._batches[layout, is_reset, offset] = _Batch(layout, is_reset, offset)
             self._bytes += len(layout.form)
             self._due = self._due or began + _HOLD_S
         batch.instances.append(instance)
         batch.seconds.append(now - began)
-        batch.chunks += chunks
-        # Parts count too, since they may take no bytes and a batch has a limit on them.
-        self._bytes += layout.size + layout.root.parts
+        if offset is None:
+            batch.chunks += chunks
+            self._bytes += layout.size
+        self._bytes += layout.root.parts  # They may take no bytes, but a batch has a limit on them too.
         # The size rule also sends lent arrays before the simulator can overwrite them.
         if now >= self._due or self._bytes >= LENT_BYTES:
             self.flush()
@@ -152,10 +156,8 @@ class ReplyBatcher:
             self._page.add_steps(batch.seconds)
         block = batch.chunks
         size = batch.layout.size * len(instances)
-        region = self.regions.get(instances[0]) if len(instances) == 1 else None
-        if region and (offset := region.write(block, size)) is not None:
-            results.region_offset = offset
-            block = []
+        if batch.region_offset is not None:
+            results.region_offset = batch.region_offset
             size = 0
         elif size >= _COMPRESS_FROM_BYTES and self.may_compress and (packed := self._compressed(block, size)):
             results.lz4 = True

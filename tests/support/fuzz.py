@@ -62,7 +62,7 @@ def frame(data):
                 reply, blocks = reply_blocks.parse_reply(message)
                 for results, block in zip(reply.results, blocks):
                     if parse_layout(results.form).size < _LARGEST_ROW:
-                        reply_blocks.read_results(results, block, len(results.instances), None).values()
+                        reply_blocks.read_results(results, block, len(results.instances)).values()
 
 
 @functools.lru_cache(maxsize=None)
