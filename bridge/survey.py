@@ -60,10 +60,10 @@ def survey_target(settings: Settings, *, probe: bool) -> Survey:
         ConfigError: if the probe sees instances disturb each other.
     """
     # The claim asks for nothing; it makes servers say who else has one.
-    with contextlib.closing(ServerSet(settings, pb.Claim(client="survey"))) as fleet:
-        description = describe(fleet)
-        heartbeats = [server.heartbeat for server in fleet.connect() if server.heartbeat]
-        survey = Survey(description, heartbeats, fleet.target.is_owned, fleet.target.can_grow)
+    with contextlib.closing(ServerSet(settings, pb.Claim(client="survey"))) as servers:
+        description = describe(servers)
+        heartbeats = [server.heartbeat for server in servers.connect() if server.heartbeat]
+        survey = Survey(description, heartbeats, servers.target.is_owned, servers.target.can_grow)
         loads = [description.load, *(heartbeat.load for heartbeat in heartbeats)]
         if probe and any(load.used < load.capacity for load in loads) and _can_sample(description):
             with contextlib.closing(Pool(settings, 2, description, wants_masks=True)) as pool:

@@ -26,12 +26,12 @@ def sim_server(tmp_path: Path) -> Iterator[Callable[..., dict[str, object]]]:
 
         def start(target: str, **config: object) -> dict[str, object]:
             settings = Settings.parse(config, target=target if "://" in target else f"local://{target}")
-            fleet = cleanup.enter_context(contextlib.closing(ServerSet(settings)))
-            describe(fleet)
-            token_file = tmp_path / f"token-{id(fleet)}"
+            servers = cleanup.enter_context(contextlib.closing(ServerSet(settings)))
+            describe(servers)
+            token_file = tmp_path / f"token-{id(servers)}"
             token_file.touch(0o600)
-            token_file.write_text(fleet.target.token or "")
-            secret = {"token_file": str(token_file)} if fleet.target.token else {}
-            return {**config, "target": ",".join(fleet.connections), **secret}
+            token_file.write_text(servers.target.token or "")
+            secret = {"token_file": str(token_file)} if servers.target.token else {}
+            return {**config, "target": ",".join(servers.connections), **secret}
 
         yield start

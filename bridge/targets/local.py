@@ -54,7 +54,7 @@ def _decode(text: str) -> bytes:
         raise ValueError from None
 
 
-class LocalTarget(OwnedTarget):
+class LocalTarget(OwnedTarget[subprocess.Popen]):
     """One server process, which is started again if it dies."""
 
     def __init__(self, text: str, settings: Settings) -> None:

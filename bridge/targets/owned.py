@@ -11,7 +11,7 @@ import os
 import secrets
 import threading
 import weakref
-from typing import Any, ContextManager
+from typing import ContextManager, Generic, Protocol, TypeVar
 
 from bridge.settings import Settings
 from bridge.targets.base import COUNT, FLAG, Target
@@ -21,7 +21,17 @@ from sim_protocol.limits import MAX_INSTANCES
 from sim_protocol.transport.auth import OWNER_VARIABLE, TOKEN_VARIABLE
 
 SERVER_OPTIONS = {"capacity": COUNT, "per_process": COUNT, "recycle_after": COUNT, "private_dirs": FLAG}
-_lifelines: weakref.WeakSet[Any] = weakref.WeakSet()
+# What a kind of target keeps of a server that it has started.
+Handle = TypeVar("Handle")
+
+
+class Lifeline(Protocol):
+    """This process's end of a server's standard input."""
+
+    def fileno(self) -> int: ...
+
+
+_lifelines: weakref.WeakSet[Lifeline] = weakref.WeakSet()
 
 
 def _drop_inherited_lifelines() -> None:
@@ -35,7 +45,9 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_drop_inherited_lifelines)
 
 
-class OwnedTarget(Target):
+class OwnedTarget(Target, Generic[Handle]):
+    """A thread for each server starts it, and starts it again if it ends."""
+
     is_owned = True
     connect_timeout_s = 60.0
 
@@ -52,21 +64,21 @@ class OwnedTarget(Target):
             TOKEN_VARIABLE: self.token,
             OWNER_VARIABLE: json.dumps({name: read_file(path, name).decode() for name, path in tls.items()}),
         }
-        self._running: dict[str, Any] = {}
+        self._running: dict[str, Handle] = {}
         self._error: RemoteSimError | None = None
         self._has_worked = False
         self._keepers = [threading.Thread(target=self._keep, daemon=True) for _ in range(servers)]
         for keeper in self._keepers:
             keeper.start()
 
-    def _server(self) -> ContextManager[tuple[str, Any]]:
+    def _server(self) -> ContextManager[tuple[str, Handle]]:
         """Starts a server, and gives its address and a handle. Leaving the context ends it."""
         raise NotImplementedError
 
-    def _has_ended(self, handle: Any) -> bool:
+    def _has_ended(self, handle: Handle) -> bool:
         raise NotImplementedError
 
-    def _guard(self, lifeline: Any) -> None:
+    def _guard(self, lifeline: Lifeline) -> None:
         _lifelines.add(lifeline)
 
     def _keep(self) -> None:
@@ -74,7 +86,9 @@ class OwnedTarget(Target):
         while not self._closed.is_set():
             try:
                 with self._server() as (address, handle):
-                    self._running[address], self._has_worked, delay_s = handle, True, 0.5
+                    self._running[address] = handle
+                    self._has_worked = True
+                    delay_s = 0.5
                     try:
                         while not self._closed.wait(0.5) and not self._has_ended(handle):
                             pass

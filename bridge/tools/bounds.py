@@ -24,11 +24,14 @@ def first_outside(space: Space, observation: object) -> str | None:
 
 def _explain(leaf: Space, value: object, path: str) -> str:
     if isinstance(leaf, spaces.Box):
-        low, high = leaf.low, leaf.high
+        low = leaf.low
+        high = leaf.high
     elif isinstance(leaf, spaces.MultiDiscrete):
-        low, high = leaf.start, leaf.start + leaf.nvec - 1
+        low = leaf.start
+        high = leaf.start + leaf.nvec - 1
     elif isinstance(leaf, spaces.MultiBinary):
-        low, high = np.zeros(leaf.shape, int), np.ones(leaf.shape, int)
+        low = np.zeros(leaf.shape, int)
+        high = low + 1
     else:
         return f"{path} is {str(value)[:200]}, outside {leaf}"
     array = np.asarray(value)

@@ -12,7 +12,7 @@ Owner = TypeVar("Owner")
 
 # Waking a core that has gone to sleep costs more than a cheap simulator's step. So while messages
 # follow each other within this time, a waiter looks again and again instead of sleeping.
-_QUICK_S = float(os.environ.get("QUICK", 0.0005))
+_QUICK_S = 0.0005
 _QUICK_IN_A_ROW = 4
 _yield = getattr(os, "sched_yield", lambda: None)
 

@@ -31,7 +31,10 @@ def run_call(env: object, call: pb.Call) -> object:
             if reached in _BY_NAME:
                 raise InvalidValueError(f"{reached!r} cannot be reached through {name}")
     found = _attribute(env, name)
-    return found(*positional, **named) if callable(found) else found
+    value = found(*positional, **named) if callable(found) else found
+    if hasattr(value, "reset") and hasattr(value, "step"):  # A dataclass would be sent with its private fields.
+        raise InvalidValueError(f"{name!r} gives the simulator itself, which cannot be sent")
+    return value
 
 
 def mask_method(env: object) -> Callable[[], object] | None:

@@ -62,4 +62,5 @@ def _is_no_model_data(path: Path) -> bool:
     """A repository, a Python environment, a training run or a worker's temp folder."""
     if path.name in (".git", "__pycache__") or path.name.startswith("remote-sim-tmp-"):
         return True
-    return any(os.path.exists(path / mark) for mark in ("pyvenv.cfg", "conda-meta", "simulators.log", "latest"))
+    marks = (["pyvenv.cfg"], ["conda-meta"], ["latest", "progress.csv"], ["run.json", "simulators.log"])
+    return any(all(os.path.exists(path / name) for name in names) for names in marks)

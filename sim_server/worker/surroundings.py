@@ -86,11 +86,12 @@ def skip_idle_threads_at_exit() -> None:
             raise SystemExit
 
     def interrupt_once_idle() -> None:
-        cpu_s, written = time.process_time(), count_writes()
-        while not is_past_threads.wait(_IDLE_THREADS_S):
-            cpu_before, written_before = cpu_s, written
-            cpu_s, written = time.process_time(), count_writes()
-            if cpu_s - cpu_before < 0.02 * _IDLE_THREADS_S and written == written_before and main.ident:
+        while True:
+            cpu_s = time.process_time()
+            writes = count_writes()
+            if is_past_threads.wait(_IDLE_THREADS_S):
+                return
+            if time.process_time() - cpu_s < 0.02 * _IDLE_THREADS_S and count_writes() == writes and main.ident:
                 platform.interrupt_main_thread(main.ident)
 
     signal.signal(signal.SIGTERM, stop_waiting)

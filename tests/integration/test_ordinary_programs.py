@@ -1,11 +1,24 @@
 """A simulator behaves in a worker as it does under `python`."""
 
 import os
+import socket
+import subprocess
 import sys
+import threading
+import time
 
+import gymnasium as gym
 import pytest
 
-from bridge import InvalidValueError, RemoteSimEnv, RemoteSimVectorEnv, SimulatorError, SimulatorStartError
+from bridge import (
+    InvalidValueError,
+    RemoteSimEnv,
+    RemoteSimVectorEnv,
+    SimulatorCrashError,
+    SimulatorError,
+    SimulatorStartError,
+)
+from bridge.targets.local import hosted_target
 from sim_protocol.resources import granted_cpus
 from tests.support.helpers import cli, eventually, is_gone
 from tests.support.programs import write_program
@@ -109,7 +122,7 @@ def test_it_ends_as_a_program_does_but_waits_for_no_idle_thread(idle_thread, run
                             time.sleep(0.05)
                 threading.Thread(target=write_results).start()
     """
-    env = run(body, init={"idle_thread": idle_thread}, start_timeout_s=9)  # The wait used to be 10 s.
+    env = run(body, init={"idle_thread": idle_thread}, start_timeout_s=9)  # Below the 10 s that a close may take.
     env.reset()
     env.close()
     assert [(tmp_path / name).read_text() for name in ("licence", "results")] == ["", "x" * 20]
@@ -224,10 +237,6 @@ def test_a_forked_child_that_exits_takes_nothing_with_it(run, tmp_path):
 
 @pytest.mark.parametrize("work", ["receives", "waits_for_a_background_solver"])
 def test_quiet_work_is_not_taken_for_a_hang(work, run, closing):
-    import socket
-    import threading
-    import time
-
     listener = closing(socket.create_server(("127.0.0.1", 0)))
 
     def trickle():
@@ -236,7 +245,8 @@ def test_quiet_work_is_not_taken_for_a_hang(work, run, closing):
                 connection.send(b"x")
                 time.sleep(0.1)
 
-    threading.Thread(target=trickle, daemon=True).start() if work == "receives" else None
+    if work == "receives":
+        threading.Thread(target=trickle, daemon=True).start()
     body = f"""
         import os, socket, time
         class Sim(Base):
@@ -285,8 +295,6 @@ def test_a_shared_file_is_found_by_check_and_train_and_cured_by_private_dirs(tmp
 
 
 def cli_python(script, folder):
-    import subprocess
-
     return subprocess.run([sys.executable, "-c", script], cwd=folder, capture_output=True, text=True)
 
 
@@ -356,10 +364,6 @@ def test_debugging_stops_at_a_breakpoint_and_the_element_out_of_bounds_is_named(
 
 
 def test_a_class_that_no_worker_could_import_is_hosted(closing):
-    import gymnasium as gym
-
-    from bridge.targets.local import hosted_target
-
     table = os.urandom(300_000)  # More than a command line or a pipe holds.
 
     class OnlyHere(gym.Wrapper):
@@ -373,8 +377,6 @@ def test_a_class_that_no_worker_could_import_is_hosted(closing):
 
 
 def test_workers_also_run_as_new_pythons_as_on_other_systems(serve, closing, tmp_path):
-    from bridge import SimulatorCrashError
-
     script = "from sim_server import platform; platform.CAN_FORK = False; from sim_cli import main; main()"
     server = serve(command=[sys.executable, "-c", script, "serve", "tests.sims:Puppet", "--port=0"])
     for grpc_only in (False, True):

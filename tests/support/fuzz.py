@@ -1,7 +1,7 @@
 """Feeds bytes to each parser of what a peer sends. Only a ProtocolError may come of it.
 
 With `pip install atheris`, `python -m tests.support.fuzz PARSER -max_total_time=60` searches for
-inputs that break this. Those that it has found are in `tests/unit/test_fuzz_findings.py`.
+inputs that break this. Keep any that it finds in `tests/unit/test_parsers.py`.
 """
 
 import contextlib
@@ -91,7 +91,7 @@ def feed(parser, data):
         PARSERS[parser](data)
 
 
-def _valid_inputs(parser):
+def valid_inputs(parser):
     value = (
         np.zeros((2, 3), "f4"),
         1.0,
@@ -115,7 +115,7 @@ def _valid_inputs(parser):
 if __name__ == "__main__":
     name = sys.argv.pop(1)
     with tempfile.TemporaryDirectory() as corpus:
-        for number, start in enumerate(_valid_inputs(name)):
+        for number, start in enumerate(valid_inputs(name)):
             Path(corpus, str(number)).write_bytes(start)
         atheris.Setup([*sys.argv, corpus], functools.partial(feed, name))
         atheris.Fuzz()
