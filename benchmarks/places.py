@@ -22,10 +22,11 @@ def here():
 @contextlib.contextmanager
 def namespace(rate=None):
     """Behind a virtual Ethernet pair, as a pod is. `rate` limits the link, as in "1gbit"."""
-    name, host = f"rsim{os.getpid()}", "10.231.0.2"
+    name, network = f"rsim{os.getpid()}", f"10.231.{os.getpid() % 256}"
+    host = f"{network}.2"
     steps = [
         f"ip link add {name} type veth peer name inner netns {name}",
-        f"ip addr add 10.231.0.1/30 dev {name}",
+        f"ip addr add {network}.1/30 dev {name}",
         f"ip link set {name} up",
         f"ip -n {name} addr add {host}/30 dev inner",
         f"ip -n {name} link set inner up",

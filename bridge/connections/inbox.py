@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple, Tuple, Union
 
 from bridge.connections.data_connection import SocketConnection
 from sim_protocol.errors import ProtocolError
+from sim_protocol.resources import granted_cpus
 from sim_protocol.transport.reply_blocks import ParsedReply, parse_reply
 from sim_protocol.transport.waiting import Waiter
 from sim_protocol.transport.wakeup import Wakeup
@@ -45,6 +46,7 @@ class Inbox:
         self._queue: queue.SimpleQueue[News] = queue.SimpleQueue()
         self._sockets: set[SocketConnection] = set()
         self._waiter: Waiter[_Socket | None] = Waiter()
+        self._cpus = int(granted_cpus())
         self._is_waiting = False
         self._wakeup = Wakeup()
         self._waiter.watch(self._wakeup.socket, None)
@@ -57,12 +59,14 @@ class Inbox:
     def watch(self, server: ServerConnection, connection: SocketConnection) -> None:
         connection.watch_with(self._waiter, (server, connection))
         self._sockets.add(connection)
+        self._waiter.has_spare_core = len(self._sockets) < self._cpus
 
     def drop(self, connection: SocketConnection) -> None:
         """Closes a worker's socket."""
         connection.is_open = False
         if connection in self._sockets:
             self._sockets.remove(connection)
+            self._waiter.has_spare_core = len(self._sockets) < self._cpus
             self._waiter.forget(connection.framed.socket)
         connection.framed.close()
 

@@ -22,6 +22,7 @@ class Waiter(Generic[Owner]):
 
     def __init__(self) -> None:
         self._selector = selectors.DefaultSelector()
+        self.has_spare_core = False  # Only then may it keep one busy.
         self._woke_at = 0.0
         self._quick_in_a_row = 0
 
@@ -39,8 +40,8 @@ class Waiter(Generic[Owner]):
     def wait(self, timeout_s: float | None) -> list[Owner]:
         """The owners of the sockets that are ready, once there are any or the time is up."""
         select = self._selector.select
-        if timeout_s == 0:
-            return [entry.data for entry, _ in select(0)]
+        if timeout_s == 0 or not self.has_spare_core:
+            return [entry.data for entry, _ in select(timeout_s)]
         ready = None
         quick_until = self._woke_at + _QUICK_S
         if self._quick_in_a_row >= _QUICK_IN_A_ROW:

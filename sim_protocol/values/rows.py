@@ -61,7 +61,7 @@ class Rows:
             if self.count == 1:
                 return [read(data, 0)]
             if part is None and self.layout.root.shape and stride:
-                return [row.copy() for row in self.column(self.layout.root)]
+                return list(self.column(self.layout.root).copy())
             return [read(data, row * stride) for row in range(self.count)]
         except (ValueError, SystemError) as error:  # NumPy gives the latter for bad code points.
             raise ProtocolError(f"a value is unreadable: {error}") from None

@@ -6,6 +6,7 @@ relay. The worker cannot tell which.
 
 from __future__ import annotations
 
+import pickle
 import selectors
 import socket
 from collections import deque
@@ -14,6 +15,7 @@ from sim_protocol.transport.framed_socket import FramedSocket
 from sim_protocol.transport.waiting import Waiter
 from sim_protocol.values.flatten import Chunks
 from sim_server.control import ControlSocket, Kind
+from sim_server.options import WorkerOptions
 
 
 class ServerGoneError(BaseException):
@@ -30,12 +32,14 @@ class Connections:
         self._waiter: Waiter[FramedSocket] = Waiter()
         self._waiter.watch(control, self._control)
 
-    def await_options(self) -> bytes:
+    def await_options(self) -> WorkerOptions:
         """The server's first message."""
         while not self._unhandled:
             self._waiter.wait(None)
             self._read_control()
-        return self._unhandled.popleft()[1]
+        options: WorkerOptions = pickle.loads(self._unhandled.popleft()[1])
+        self._waiter.has_spare_core = options.threads > 1
+        return options
 
     def wait(self) -> list[tuple[bytes, bool]]:
         """The next requests, if any, each with whether it is from the server. The server's come first."""

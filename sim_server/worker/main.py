@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import pickle
 import socket
 import sys
 
@@ -14,7 +13,6 @@ from sim_protocol.errors import ProtocolError
 from sim_protocol.v1 import simulator_pb2 as pb
 from sim_server import platform
 from sim_server.control import Kind
-from sim_server.options import WorkerOptions
 from sim_server.status_page import StatusPage
 from sim_server.worker import surroundings
 from sim_server.worker.connections import Connections, ServerGoneError
@@ -27,7 +25,7 @@ def run_worker(control: socket.socket, page: StatusPage, folder: str, number: in
     connections = Connections(control)
     platform.after_fork_in_child(connections.close)
     with contextlib.suppress(ServerGoneError):
-        options: WorkerOptions = pickle.loads(connections.await_options())
+        options = connections.await_options()
         surroundings.prepare(options, page, folder, number)
         instances = Instances(options.hosting, connections, page)
         try:

@@ -5,6 +5,7 @@ import json
 import multiprocessing
 import os
 import pickle
+import shutil
 import signal
 import socket
 import subprocess
@@ -15,6 +16,7 @@ import numpy as np
 import psutil
 import pytest
 
+from benchmarks import places
 from benchmarks.proxy import Proxy
 from bridge import ConfigError, InstanceLostError, RemoteSimEnv, RemoteSimVectorEnv
 from bridge.connections import direct
@@ -24,7 +26,7 @@ from sim_protocol.v1 import simulator_pb2 as pb
 from sim_server.server.data_port import MOST_WAITING
 from tests.integration.test_faults import assert_recovers
 from tests.integration.test_targets import write_certificates
-from tests.support.helpers import assert_identical, cli, eventually, free_port, is_gone
+from tests.support.helpers import CLI, assert_identical, cli, eventually, free_port, is_gone, require
 
 
 def connections(env):
@@ -117,6 +119,22 @@ def test_a_way_that_closes_costs_its_episodes_and_then_the_relay_is_used(serve, 
         env.step(0)
     assert_recovers(env)
     assert (carriers(env), is_gone(pid)) == (["relay"], True)
+
+
+def test_a_firewall_that_drops_the_data_port_costs_one_episode(serve, closing, cleanup):
+    require(os.geteuid() == 0 and shutil.which("ip"), "root and `ip`, for a network namespace")
+    place = cleanup.enter_context(places.namespace())
+    options = (f"--host={place.host}", "--data-port=50053", "--insecure")
+    server = serve(command=[*place.prefix, *CLI, "serve", "tests.sims:Puppet", *options])
+    env = closing(RemoteSimEnv(server.address, heartbeat_timeout_s=2))
+    env.reset()
+    assert carriers(env) == ["tcp"]
+    subprocess.run([*place.prefix, "ip", "rule", "add", "sport", "50053", "blackhole"], check=True)
+    with pytest.raises(InstanceLostError, match="data connection"):
+        env.step(0)
+    assert_recovers(env)
+    assert carriers(env) == ["relay"]
+    assert json.loads(cli("status", server.address, "--json").stdout)[0]["carrier"] == "relay"
 
 
 def test_a_ticket_works_once_and_only_whole(serve, closing, monkeypatch):

@@ -13,7 +13,8 @@ from benchmarks.proxy import Proxy
 from bridge import InvalidValueError, NoServerError, SimulatorCrashError, SimulatorError, SimulatorStartError
 from bridge.rllib.recording import columns
 from bridge.rllib.recording.columns import ColumnRecorder
-from bridge.rllib.sampling import metrics as ledger
+from bridge.rllib.recording.live import LiveRecorder
+from bridge.rllib.sampling import metrics
 from tests.rllib.common import assert_replays, base_config
 from tests.rllib.test_data import RECORDERS, using
 from tests.support.helpers import Interrupter, cli, eventually, free_port
@@ -32,7 +33,12 @@ def health(own):
     return {name: stats.peek() for name, stats in own.get_metrics()["remote_sim"].items()}
 
 
-@RECORDERS
+@pytest.mark.parametrize(
+    ("recorder", "each_carrier"),
+    [(ColumnRecorder, "unix"), (LiveRecorder, "tcp"), (ColumnRecorder, "relay")],
+    indirect=["each_carrier"],
+)
+@pytest.mark.usefixtures("each_carrier")
 def test_every_kind_of_worker_fault_costs_only_the_rest_of_its_episode(recorder, config, runner, caplog):
     faults = ["raise", "segfault", "kill", "exit", "sleep", "spin", "nan", "flood"]
     made = config("local://tests.sims:Flaky", init={"faults": faults}, step_timeout_s=1).debugging(seed=0)
@@ -41,15 +47,15 @@ def test_every_kind_of_worker_fault_costs_only_the_rest_of_its_episode(recorder,
     finished = [parts for parts in assert_replays(chunks).values() if parts[-1].is_terminated]
     lost = [chunk for chunk in chunks if chunk.custom_data.get("lost")]
     assert lost and all(chunk.is_truncated and chunk.t < 3 for chunk in lost)
-    metrics = own.get_metrics()
-    assert metrics["remote_sim"]["episodes_lost"].peek() >= max(len(lost), 25)
-    assert metrics["num_episodes"].peek() == len(finished)
-    assert metrics["episode_len_min"].peek() >= 3
+    logged = own.get_metrics()
+    assert logged["remote_sim"]["episodes_lost"].peek() >= max(len(lost), 25)
+    assert logged["num_episodes"].peek() == len(finished)
+    assert logged["episode_len_min"].peek() >= 3
     assert len(caplog.records) < 12
 
 
 def test_sampling_goes_on_after_ctrl_c_on_any_line_of_the_bookkeeping(config, runner, counter):
-    own, interrupter = runner(config(counter, init={"length": 7}), envs=1), Interrupter(columns, ledger)
+    own, interrupter = runner(config(counter, init={"length": 7}), envs=1), Interrupter(columns, metrics)
     chunks = collect(own, 1, 10)
     while interrupter.cuts_short(lambda: chunks.extend(collect(own, 1, 10))):
         chunks.extend(collect(own, 1, 10))
@@ -123,7 +129,7 @@ def test_a_withdrawn_licence_is_retried_with_back_off(config, runner, tmp_path):
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP, "network"])
 def test_a_lost_server_truncates_even_with_a_penalty(how, config, runner, serve, cleanup):
-    servers = [serve("tests.sims:Counter", "--init={length: 1000000, step_s: 0.005}") for _ in range(2)]
+    servers = [serve("tests.sims:Counter", "--init={length: 1000000, step_s: 0.005}", "--insecure") for _ in range(2)]
     proxy = cleanup.enter_context(Proxy(servers[0].address, round_trip_s=0.05))
     own = runner(config([proxy.address, servers[1].address], crash_penalty=-50, heartbeat_timeout_s=1.5))
     chunks = collect(own, 3)
@@ -191,16 +197,16 @@ def test_one_broken_server_does_not_stop_the_run(room, config, runner, serve):
 
 
 @pytest.mark.usefixtures("each_carrier")
-def test_a_hang_in_a_packed_process_penalises_nobody(config, runner):
-    made = config(
-        "local://tests.sims:Flaky?per_process=4",
-        init={"faults": ["sleep"], "one_in": 6, "length": 5},
-        step_timeout_s=0.3,
-        crash_penalty=-50,
-    )
-    own = runner(made.debugging(seed=0))
-    assert_replays(collect(own, 1, 100), length=5)
-    assert health(own)["episodes_lost"] > 0
+@pytest.mark.parametrize("fault", ["segfault", "sleep"])
+def test_in_a_packed_process_only_the_culprit_is_penalised(fault, config, runner):
+    options = {"fault": fault, "at": 3, "on": 2}
+    target = "local://tests.sims:Puppet?per_process=4"
+    made = config(target, init={"length": 5}, reset_options=options, step_timeout_s=0.3, crash_penalty=-50)
+    own, chunks = runner(made.debugging(seed=0)), []
+    eventually(lambda: chunks.extend(collect(own, 1, 20)) or any(chunk.custom_data.get("lost") for chunk in chunks))
+    chunks += collect(own, 1, 8)
+    penalised = [chunk for chunk in chunks if chunk.get_rewards(-1) == -50]
+    assert penalised and all((chunk.t, chunk.get_actions(-1)) == (3, 2) for chunk in penalised)
 
 
 def test_a_penalty_does_not_hide_a_simulator_that_always_fails(config, runner, puppet_server):
@@ -227,6 +233,7 @@ def test_an_idle_instance_takes_over_an_episode_that_lost_its_server(config, run
     assert len(assert_replays(own.sample(num_episodes=2))) == 2
 
 
+@pytest.mark.usefixtures("each_carrier")
 def test_workers_that_all_crash_once_do_not_stop_the_run(config, runner, serve):
     server = serve("tests.sims:Counter", "--init={length: 1000000, step_s: 0.2}")
     own = runner(config(server.address), envs=16)
