@@ -117,7 +117,7 @@ def _against_subprocesses(workload, count, target_options=""):
         cleanup.callback(theirs.close)
         ours = RemoteSimVecEnv(f"local://benchmarks.workloads:{workload}{target_options}", num_envs=count)
         cleanup.callback(ours.close)
-        rates = race({"SubprocVecEnv": stepper(theirs), "RemoteSimVecEnv": stepper(ours)}, rounds=7, seconds=1)
+        rates = race({"SubprocVecEnv": stepper(theirs), "RemoteSimVecEnv": stepper(ours)}, rounds=9, seconds=0.7)
     return {**rates, "ratio": rates["RemoteSimVecEnv"] / rates["SubprocVecEnv"]}
 
 

@@ -12,7 +12,7 @@ import gymnasium
 import numpy as np
 
 from bridge.batching.actions import action_rows
-from bridge.batching.batch import INFO, Batch
+from bridge.batching.batch import INFO, TERMINATED, TRUNCATED, Batch
 from bridge.extras import import_with_extra
 from bridge.masks import find_mask, has_choices, legal_choices
 from bridge.nested import Nested, row_of
@@ -124,14 +124,18 @@ class RemoteSimVecEnv(VecEnv):
             failed: list[Fault] = []
             self._take_steps(list(self._lost_meanwhile.values()), rewards, dones, infos)
             self._lost_meanwhile = {}
+            going_on: list[Result] = []  # These are read together, which is quicker than as they come.
             while awaited:
-                steps = self._sort(pool.poll(60), awaited, dones, failed)
-                for index in self._take_steps(steps, rewards, dones, infos):
+                last_steps: list[Result] = []
+                for step in self._sort(pool.poll(60), awaited, dones, failed):
+                    (last_steps if _ends_episode(step) else going_on).append(step)
+                for index in self._take_steps(last_steps, rewards, dones, infos):
                     del self._latest[index]
                     if LOST_KEY in infos[index]:
                         pool.release(index)
                     pool.reset(index, None, self._blocking.options(None))
                     awaited.add(index)
+            self._take_steps(going_on, rewards, dones, infos)
             for fault in failed:
                 if not dones[fault.slot]:
                     raise fault.error
@@ -343,6 +347,11 @@ class RemoteSimVecEnv(VecEnv):
     def close(self) -> None:
         """Frees the instances."""
         self._blocking.close()
+
+
+def _ends_episode(step: Result) -> bool:
+    parts = step.layout.root.items
+    return bool(parts[TERMINATED].read(step.row, 0) or parts[TRUNCATED].read(step.row, 0))
 
 
 def _answer(event: Event) -> Nested:

@@ -99,3 +99,9 @@ def test_hindsight_replay_asks_the_simulator_for_rewards(closing):
         False,
     )
     assert env.env_method("pid", indices=[1, 0]) == env.env_method("pid")[::-1]
+
+
+def test_sb3s_own_helper_takes_a_simulator_that_cannot_render(closing):
+    env = closing(make_vec_env("bridge:RemoteSim-v0", 1, env_kwargs={"target": "local://tests.judged_sims:Meter"}))
+    env.reset()
+    assert env.step(np.ones((1, 1)))[3][0]["energy"] == 1

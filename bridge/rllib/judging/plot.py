@@ -27,7 +27,7 @@ def draw(summary: Summary, path: Path) -> None:
     # A name may hold dollar signs, or letters that the font lacks.
     with matplotlib.rc_context({"text.parse_math": False}), warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)
-        figure = Figure(figsize=(width * columns, 1 + 3 * len(measures)), layout="constrained")
+        figure = Figure(figsize=(width * columns, 1.5 + 3 * len(measures)), layout="constrained")
         figure.suptitle(f"Means, with {CONFIDENCE:.0%} confidence intervals")
         for row, measure in zip(figure.subplots(len(measures), columns, squeeze=False), measures):
             means = {name: [summary.mean(name, own, measure) for own in scenarios] for name in summary.policies}
@@ -52,4 +52,6 @@ def _draw_panel(axes: Axes, series: Mapping[str, Sequence[Estimate]], scenarios:
     axes.set_xticks(places, list(map(printable, scenarios)), rotation=30 if len(scenarios) > 4 else 0)
     axes.set(xlim=(-0.5, len(scenarios) - 0.5), ylabel=printable(label))
     axes.grid(axis="y", alpha=0.3)
-    axes.legend(marks, list(map(printable, series)), fontsize="small")
+    if axes.get_subplotspec().is_first_row():
+        names = list(map(printable, series))
+        axes.legend(marks, names, fontsize="small", loc="lower center", bbox_to_anchor=(0.5, 1))

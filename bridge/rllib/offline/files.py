@@ -45,7 +45,8 @@ class ParquetFiles:
         self._folder.mkdir(parents=True, exist_ok=True)
         unfinished = self._folder / f".{self._prefix}.tmp"  # Readers skip names that start with a dot.
         with unfinished.open("wb") as file:
-            parquet.write_table(rows, file)
+            # Both would go through every image once more, and gain nothing.
+            parquet.write_table(rows, file, use_dictionary=False, write_statistics=False)
             file.flush()
             os.fsync(file.fileno())
         unfinished.replace(self._folder / f"{self._prefix}-{self._number:06d}.parquet")

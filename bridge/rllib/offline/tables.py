@@ -40,16 +40,18 @@ class Tables:
     def of_steps(self, steps: Sequence[Transition]) -> pa.Table:
         """A row for each transition."""
         actions = [own_form(self._action_space, step.action, "action") for step in steps]
+        seen = [step.observation for step in steps] + [step.next_observation for step in steps]
+        observations = _column(self._observation_space, seen)
         return pa.table(
             {
                 Columns.EPS_ID: pa.array([step.episode_id for step in steps], pa.string()),
                 SEED: pa.array([step.seed for step in steps], pa.int64()),
                 Columns.T: pa.array([step.t for step in steps], pa.int64()),
-                Columns.OBS: _column(self._observation_space, [step.observation for step in steps]),
+                Columns.OBS: observations[: len(steps)],
                 Columns.ACTIONS: _column(self._action_space, [self._as_policys(action) for action in actions]),
                 Columns.ACTIONS_FOR_ENV: _column(self._action_space, actions),
                 Columns.REWARDS: pa.array([step.reward for step in steps], pa.float64()),
-                Columns.NEXT_OBS: _column(self._observation_space, [step.next_observation for step in steps]),
+                Columns.NEXT_OBS: observations[len(steps) :],
                 Columns.TERMINATEDS: pa.array([step.terminated for step in steps], pa.bool_()),
                 Columns.TRUNCATEDS: pa.array([step.truncated for step in steps], pa.bool_()),
             }
@@ -96,7 +98,9 @@ class Tables:
 def _column(space: Space, values: Sequence[Nested]) -> pa.Array:
     """Numbers and vectors as they are, and anything else compressed in RLlib's way."""
     if not isinstance(space, ARRAY_SPACES) or len(shape_of(space)) > 1:
-        return pa.array([pack(own_form(space, value, "value")) for value in values], pa.large_string())
+        distinct = {id(value): value for value in values}  # One step's next observation is the next one's own.
+        packed = {key: pack(own_form(space, value, "value")) for key, value in distinct.items()}
+        return pa.array([packed[id(value)] for value in values], pa.large_string())
     array = np.array(values, space.dtype)
     if array.ndim == 1:
         return pa.array(array)
