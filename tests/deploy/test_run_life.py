@@ -47,8 +47,6 @@ class User:
         self.cluster = ControlPlane(home / "cluster", cleanup)
         self.variables["KUBECONFIG"] = self.cluster.admin
         self.node = Node(self.cluster, cleanup)
-        # A trainer takes two, so that three simulators fill the node.
-        self.node.set_cpus(5)
 
     def run(self, script, *, check=True):
         done = subprocess.run(
@@ -132,7 +130,7 @@ def user(tmp_path_factory):
             f"--base-image {vendor} --requirements requirements.txt --include data --memory 1Gi"
         ).stdout
         user.edit(f"{K8S}/overlays/job/job.yaml", "--stop-seconds=3600", STOP)
-        user.edit(f"{K8S}/overlays/job/job.yaml", "max_replicas=50", "max_replicas=4")
+        user.edit(f"{K8S}/overlays/job/job.yaml", "max_replicas=50", "max_replicas=3")
         (user.folder / K8S / "overlays/job/settings.yaml").write_text(SETTINGS)
         offline = f"--build-arg BASE_IMAGE={trainer_base} --build-arg TORCH_INDEX={CPU_TORCH_INDEX}"
         start, _, user.last_steps = steps.partition("# Follow the run")
@@ -170,7 +168,9 @@ def test_two_simulators_select_only_their_own_pods(user):
 
 def test_the_job_trains_on_pods_that_have_a_read_only_root(user):
     user.await_trainer("tank-first", "iteration 2 ")
-    pod = next(pod["metadata"]["name"] for pod in user.simulators() if pod["status"]["phase"] == "Running")
+    slices = user.cluster.get("endpointslices", "-l", "kubernetes.io/service-name=tank")["items"]
+    endpoints = [endpoint for item in slices for endpoint in item["endpoints"] or ()]
+    pod = next(endpoint["targetRef"]["name"] for endpoint in endpoints if endpoint["conditions"]["ready"])
     seen = user.run(f"kubectl exec {pod} -c simulator -- sh -c 'id -u; ls; touch /opt/remote-sim/x'", check=False)
     assert seen.stdout.startswith("10001") and ".log" in seen.stdout
     assert "Read-only file system" in seen.stderr
@@ -181,7 +181,7 @@ def test_the_job_trains_on_pods_that_have_a_read_only_root(user):
 def test_applying_again_changes_nothing(user):
     trainer = user.await_trainer("tank-first", "iteration 2 ")
     user.run(f"kubectl apply -k {K8S}; kubectl apply -k {K8S}/overlays/job")
-    assert user.replicas() > 2
+    assert user.replicas() == 3
     assert trainer.log().count("scaling the Deployment") == 1, "the count fell, and the trainer put it back"
     assert user.trainers("tank-first") == [trainer.name]
 
@@ -199,7 +199,8 @@ def test_six_evictions_do_not_count(user):
 def test_a_killed_trainer_comes_back_on_a_full_cluster(user):
     trainer = user.await_trainer("tank-first", "steps/s")
     trainer.container.kill("SIGSTOP")  # So that it cannot give up the waiting pods before it is killed.
-    user.run("kubectl scale deployment/tank --replicas=4")
+    user.node.set_cpus(6)  # Two for the trainer, and one for each of three tanks and the pole.
+    user.run("kubectl scale deployment/tank --replicas=5")
     eventually(lambda: "Insufficient cpu" in json.dumps(user.simulators()), WAIT_S)
     # Holds the next trainer back until waiting simulators have taken its place, as the Job's delay would.
     user.run("kubectl create quota hold --hard=count/pods=1")
