@@ -116,12 +116,12 @@ class Dialer:
         questions = {address: self.ask(address, "GetStatus", pb.StatusRequest(), timeout_s) for address in addresses}
         return {address: read_outcome(each.outcome(), pb.Status, address) for address, each in questions.items()}
 
-    def find_route(self, address: str, greeting: pb.Heartbeat) -> direct.Route | None:
-        """The direct way to a server's workers, if there is one and it may be used."""
+    def probe(self, address: str, greeting: pb.Heartbeat) -> direct.Probe | None:
+        """Looks for a direct way to a server's workers, if it offers one and that may be used."""
         if not (self._may_go_direct and self._target and greeting.HasField("data_port")):
             return None
         tcp = self._target.data_addresses(address, greeting.port, greeting.data_port.port)
-        return direct.find_route(address, greeting.data_port, tcp, is_near=is_loopback(address.rpartition(":")[0]))
+        return direct.probe(address, greeting.data_port, tcp, is_near=is_loopback(address.rpartition(":")[0]))
 
 
 def read_outcome(outcome: bytes | CallFailedError | None, kind: type[Reply], address: str) -> Reply | RemoteSimError:

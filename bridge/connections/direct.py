@@ -18,6 +18,7 @@ from sim_protocol.v1 import simulator_pb2 as pb
 
 # Where packets are dropped, this is all that is lost, once for each server.
 PROBE_S = 0.7
+CONNECT_S = 3.0
 _BETTER_ROUTE_S = 0.1
 _REMEMBERED_SERVERS = 4096
 
@@ -38,44 +39,53 @@ class Route(NamedTuple):
     port: int = 0
 
 
-_known: dict[tuple[str, str], Route | None] = {}
+class Probe:
+    """The search for a way to one server's data port. `route` is the first that has worked, if any has."""
+
+    def __init__(self) -> None:
+        self.route: Route | None = None
+        self._outcomes: queue.SimpleQueue[bool] = queue.SimpleQueue()
+
+    def run(self, routes: list[Route], ticket: bytes) -> None:
+        """Tries each route in turn, but gives one that stays silent only a head start on the next.
+
+        An attempt that succeeds after this has returned still counts: this process may merely have been busy.
+        """
+        deadline = time.monotonic() + PROBE_S
+        untried = list(routes)
+        unanswered = 0
+        while untried or (unanswered and time.monotonic() < deadline):
+            if untried:
+                threading.Thread(target=self._attempt, args=(untried.pop(0), ticket), daemon=True).start()
+                unanswered += 1
+            with contextlib.suppress(queue.Empty):
+                if self._outcomes.get(timeout=_BETTER_ROUTE_S if untried else max(deadline - time.monotonic(), 0)):
+                    return
+                unanswered -= 1
+
+    def _attempt(self, route: Route, ticket: bytes) -> None:
+        if connection := connect(route, ticket, CONNECT_S):
+            connection.close()
+            self.route = route
+        self._outcomes.put(connection is not None)
 
 
-def find_route(address: str, data_port: pb.DataPort, tcp: list[tuple[str, int]], *, is_near: bool) -> Route | None:
-    """The best way that works to the data port of the server at `address`, or None. It is tried once in a process."""
+_known: dict[tuple[str, str], Probe] = {}
+
+
+def probe(address: str, data_port: pb.DataPort, tcp: list[tuple[str, int]], *, is_near: bool) -> Probe:
+    """Looks for a way to the data port of the server at `address`, unless this process already has."""
     key = address, data_port.key
-    if key not in _known:
+    found = _known.get(key)
+    if found is None:
         routes = [Route(Carrier.TCP, host, port) for host, port in tcp]
         if routes and is_near and sys.platform == "linux" and (name := unix_address(data_port.key)):
             routes.insert(0, Route(Carrier.UNIX, name))
         if len(_known) >= _REMEMBERED_SERVERS:
             _known.clear()
-        _known[key] = _probe(routes, data_port.ticket)
-    return _known.get(key)
-
-
-def _probe(routes: list[Route], ticket: bytes) -> Route | None:
-    """Tries each route in turn, but gives one that stays silent only a head start on the next."""
-    outcomes: queue.SimpleQueue[Route | None] = queue.SimpleQueue()
-
-    def attempt(route: Route) -> None:
-        connection = connect(route, ticket, PROBE_S)
-        if connection:
-            connection.close()
-        outcomes.put(route if connection else None)
-
-    deadline = time.monotonic() + PROBE_S
-    untried = list(routes)
-    unanswered = 0
-    while (untried or unanswered) and (left_s := deadline - time.monotonic()) > 0:
-        if untried:
-            threading.Thread(target=attempt, args=(untried.pop(0),), daemon=True).start()
-            unanswered += 1
-        with contextlib.suppress(queue.Empty):
-            if route := outcomes.get(timeout=min(_BETTER_ROUTE_S, left_s) if untried else left_s):
-                return route
-            unanswered -= 1
-    return None
+        found = _known[key] = Probe()
+        found.run(routes, data_port.ticket)
+    return found
 
 
 def connect(route: Route, ticket: bytes, timeout_s: float) -> socket.socket | None:

@@ -20,7 +20,6 @@ from sim_protocol.transport.grpc_call import CallFailedError
 from sim_protocol.transport.reply_blocks import parse_reply
 from sim_protocol.v1 import simulator_pb2 as pb
 
-_CONNECT_S = 3.0
 _MOST_FAILED_DIALS = 3
 
 
@@ -38,7 +37,7 @@ class ServerConnection(ServerState):
         self.silent_s = 0.0
         self.taken = 0  # what the inbox has given out
         self._queued = 0
-        self._route: direct.Route | None = None
+        self._probe: direct.Probe | None = None
         self._failed_dials = 0  # in a row
         self.workers: dict[int, DataConnection] = {}  # by number, for those that came with a ticket
         self._dialling: dict[int, list[int]] = {}  # the instances that wait, by worker
@@ -47,6 +46,10 @@ class ServerConnection(ServerState):
         self._call = dialer.run(address, iter(self._requests.get, None))
         self._reader = threading.Thread(target=self._read, daemon=True)
         self._reader.start()
+
+    @property
+    def _route(self) -> direct.Route | None:
+        return self._probe.route if self._probe else None
 
     @property
     def carrier(self) -> Carrier:
@@ -70,7 +73,7 @@ class ServerConnection(ServerState):
         return None
 
     def _dial(self, route: direct.Route, worker: int, ticket: bytes) -> None:
-        self._inbox.put(self, Dialled(worker, direct.connect(route, ticket, _CONNECT_S)))
+        self._inbox.put(self, Dialled(worker, direct.connect(route, ticket, direct.CONNECT_S)))
 
     def finish_dialling(self, dialled: Dialled) -> tuple[DataConnection, list[int]]:
         """The worker's data connection, and the instances that waited for it."""
@@ -84,7 +87,7 @@ class ServerConnection(ServerState):
             dialled.connection.close()
         self._failed_dials = 0 if dialled.connection else self._failed_dials + 1
         if self._failed_dials >= _MOST_FAILED_DIALS:
-            self._route = None  # The way has closed, and each new worker would wait as long.
+            self._probe = None  # The way has closed, and each new worker would wait as long.
         if waiting:
             self.workers[dialled.worker] = connection
         return connection, waiting
@@ -108,7 +111,7 @@ class ServerConnection(ServerState):
                 if reply.HasField("heartbeat"):
                     is_first = self.heartbeat is None
                     if is_first:
-                        self._route = self._dialer.find_route(self.address, reply.heartbeat)
+                        self._probe = self._dialer.probe(self.address, reply.heartbeat)
                     self.heartbeat = copy.copy(reply.heartbeat)
                     reply.ClearField("heartbeat")
                     # Heartbeats must not pile up while nobody polls.

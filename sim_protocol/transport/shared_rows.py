@@ -81,6 +81,8 @@ class RegionWriter:
             if os.readlink(offer.path) != name:
                 return None
             with open(offer.path, "r+b") as file:
+                if file.fileno() >= os.sysconf("SC_OPEN_MAX") // 2:  # Each map keeps one, and simulators need theirs.
+                    return None
                 is_same = os.readlink(f"/proc/self/fd/{file.fileno()}") == name
                 if is_same and fcntl.fcntl(file, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK and offer.half_bytes:
                     memory = mmap.mmap(file.fileno(), 2 * offer.half_bytes, offset=offer.offset)

@@ -22,6 +22,7 @@ from sim_server.server.shared import Shared
 
 # Kept free for the streams, data connections and health checks of the clients that are there.
 _SPARE_DESCRIPTORS = 100
+_DESCRIPTORS_TO_START = 7
 _SHUTTING_DOWN = "the server is shutting down"
 
 
@@ -56,6 +57,7 @@ class Instances:
         self._newest: Worker | None = None
         self._worker_of: dict[int, Worker] = {}
         self._highest = -1
+        self._spare_descriptors = 0
         self._seen_between_episodes: set[int] = set()
         self.workers: dict[WorkerProcess, Worker] = {}
         self.told: set[Worker] = set()  # whose control sockets may have something unsent
@@ -74,6 +76,8 @@ class Instances:
         for instance in request.kills:
             self._kill(instance)
         expected = max(self._capacity.used + len(request.opens), self._capacity.claimed())
+        if request.opens:  # Counting them takes time, so it is done once for all.
+            self._spare_descriptors = platform.spare_descriptors()
         for opening in request.opens:
             self._open(opening, expected)
 
@@ -102,12 +106,13 @@ class Instances:
         worker = self._newest
         if worker is None or worker.admitted >= self._per_process or worker.process.is_ending:
             try:
-                if platform.spare_descriptors() < _SPARE_DESCRIPTORS + len(self.workers):
+                if self._spare_descriptors < _SPARE_DESCRIPTORS + len(self.workers):
                     raise OSError("the server is near its limit of open files. Raise that, or use --per-process")
                 worker = self._newest = self._start_worker(next(self._numbers), expected, opening.wants_ticket)
             except (OSError, RuntimeError) as error:  # Out of descriptors or threads.
                 self._capacity.give_back(self)
                 return self._refuse(instance, pb.Failure.CANNOT_START, f"no worker could be started: {error}")
+            self._spare_descriptors -= _DESCRIPTORS_TO_START
             self.workers[worker.process] = worker
             self._stats.add_worker(worker.process.page)
         worker.members[instance] = worker.admitted

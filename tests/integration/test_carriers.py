@@ -97,6 +97,16 @@ def test_a_way_that_drops_packets_is_tried_once(puppet_server, closing, cleanup,
 
 
 @pytest.mark.usefixtures("only_tcp")
+def test_a_probe_that_answers_late_still_counts(serve, closing, cleanup, monkeypatch):
+    port = free_port()
+    server = serve("tests.sims:Puppet", f"--data-port={port}", "--recycle-after=1")
+    proxy = cleanup.enter_context(Proxy(f"127.0.0.1:{port}", round_trip_s=1))
+    lead_data_to(proxy.address, monkeypatch)
+    env = closing(RemoteSimEnv(server.address))
+    assert eventually(lambda: env.reset() and carriers(env) == ["tcp"])
+
+
+@pytest.mark.usefixtures("only_tcp")
 def test_another_servers_data_port_is_not_taken_for_the_right_one(puppet_server, serve, closing, monkeypatch):
     port = free_port()
     serve("tests.sims:Puppet", f"--data-port={port}")
