@@ -11,7 +11,7 @@ demo: $(VENV)/.rllib
 	$(BIN)/remote-sim train local://CartPole-v1 --stop-return 400
 
 test: $(VENV)/.test
-	$(BIN)/python -m pytest -n 3 --dist loadfile --no-loadscope-reorder
+	$(BIN)/python -m pytest -n 4 --dist loadfile --no-loadscope-reorder
 
 # The logic, the envs and the carriers. It needs neither Ray nor Docker.
 test-quick: $(VENV)/.test

@@ -12,7 +12,7 @@ import gymnasium
 import numpy as np
 
 from bridge.batching.actions import action_rows
-from bridge.batching.batch import INFO, TERMINATED, TRUNCATED, Batch
+from bridge.batching.batch import INFO, Batch
 from bridge.extras import import_with_extra
 from bridge.masks import find_mask, has_choices, legal_choices
 from bridge.nested import Nested, row_of
@@ -128,7 +128,7 @@ class RemoteSimVecEnv(VecEnv):
             while awaited:
                 last_steps: list[Result] = []
                 for step in self._sort(pool.poll(60), awaited, dones, failed):
-                    (last_steps if _ends_episode(step) else going_on).append(step)
+                    (last_steps if step.ends_episode else going_on).append(step)
                 for index in self._take_steps(last_steps, rewards, dones, infos):
                     del self._latest[index]
                     if LOST_KEY in infos[index]:
@@ -347,11 +347,6 @@ class RemoteSimVecEnv(VecEnv):
     def close(self) -> None:
         """Frees the instances."""
         self._blocking.close()
-
-
-def _ends_episode(step: Result) -> bool:
-    parts = step.layout.root.items
-    return bool(parts[TERMINATED].read(step.row, 0) or parts[TRUNCATED].read(step.row, 0))
 
 
 def _answer(event: Event) -> Nested:

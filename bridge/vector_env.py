@@ -155,7 +155,7 @@ class RemoteSimVectorEnv(VectorEnv):
         return np.array(ids, np.int64), observations, rewards, terminated, truncated, vector_info(batch)
 
     def _note_end(self, index: int) -> None:
-        if not self._final.pop(index, None) and _ends_episode(self._latest[index]):
+        if not self._final.pop(index, None) and self._latest[index].ends_episode:
             self._needs_reset.add(index)
 
     def _collect(self, min_ready: int, timeout_s: float) -> None:
@@ -188,7 +188,7 @@ class RemoteSimVectorEnv(VectorEnv):
                 return
             event = truncation
         result = blocking.noted(event) if blocking.must_note else event
-        if self.autoreset_mode is AutoresetMode.SAME_STEP and _ends_episode(result):
+        if self.autoreset_mode is AutoresetMode.SAME_STEP and result.ends_episode:
             self._final[index] = result
             self._latest.pop(index, None)
             blocking.pool.reset(index, None, blocking.options(None))
@@ -250,11 +250,6 @@ class RemoteSimVectorEnv(VectorEnv):
 
 
 _BIT_GENERATORS = {kind.__name__: kind for kind in np.random.BitGenerator.__subclasses__()}
-
-
-def _ends_episode(result: Result) -> bool:
-    flags = result.layout.root.items[2:4]
-    return any(flag.read(result.row, 0) for flag in flags)
 
 
 def _without_info(result: Result) -> Result:

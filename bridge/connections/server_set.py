@@ -86,9 +86,8 @@ class ServerSet:
         # With no usable server at all, the error or the wait for one says so.
         if unusable and self.usable() and (not said_count or now - said_at > wait_s):
             self._said_unusable = len(unusable), now
-            log.warning(
-                "%d of %d servers cannot be used:%s", len(unusable), listed, _as_lines(list(map(str, unusable)))
-            )
+            reasons = _as_lines([*map(str, unusable), self.target.explain()])
+            log.warning("%d of %d servers cannot be used:%s", len(unusable), listed, reasons)
 
     def drop(self, server: ServerConnection, problem: Exception, retry_s: float = _RETRY_S) -> None:
         """Closes a server's stream, and opens another after a while."""

@@ -26,6 +26,11 @@ class Result(NamedTuple):
         rows = Rows.of(value)
         return cls(slot, rows.layout, rows.data, is_reset)
 
+    @property
+    def ends_episode(self) -> bool:
+        """Whether a single agent's episode is terminated or truncated."""
+        return any(flag.read(self.row, 0) for flag in self.layout.root.items[2:4])
+
     def value(self) -> tuple:
         """Observation, reward, terminated, truncated and info, as the simulator gave them."""
         return Rows(self.layout, self.row, 1).values()[0]

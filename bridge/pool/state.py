@@ -74,7 +74,7 @@ class Slot:
         self.state = State.EMPTY
         self.since = 0.0  # when it entered that state
         # Of the instance that it holds.
-        self.link: ServerState | None = None
+        self.server: ServerState | None = None
         self.address = ""
         self.instance = 0
         self.worker = 0  # 0 if the server does not say
@@ -128,7 +128,7 @@ class SlotTable:
     @property
     def live(self) -> int:
         """Instances that run or are starting, and count towards the fair share."""
-        staying = [slot for slot in self.slots if slot.link and not slot.link.is_leaving]
+        staying = [slot for slot in self.slots if slot.server and not slot.server.is_leaving]
         return sum(slot.state is not State.CLOSING for slot in staying)
 
     def take_usage(self) -> Usage:
@@ -194,7 +194,7 @@ class SlotTable:
         """Asks that server for an unplaced slot's instance."""
         self._count(1)
         server.instances_opened += 1
-        slot.link = server
+        slot.server = server
         slot.address = server.address
         slot.instance = opening.instance = server.instances_opened
         server.slots[slot.instance] = slot
@@ -205,9 +205,9 @@ class SlotTable:
 
     def begin_close(self, slot: Slot, *, kill: bool = False) -> None:
         """Asks the server to end the instance. A kill ends its whole process."""
-        if slot.link and (kill or slot.state is not State.CLOSING):
+        if slot.server and (kill or slot.state is not State.CLOSING):
             request = pb.Request(kills=[slot.instance]) if kill else pb.Request(closes=[slot.instance])
-            self.to_servers[slot.link].append(request)
+            self.to_servers[slot.server].append(request)
             self._move(slot, State.CLOSING)
 
     def give_up(self, slot: Slot, error: errors.RemoteSimError, *, kill: bool = False) -> None:
@@ -325,12 +325,12 @@ class SlotTable:
         self.want_instance(slot)
         if slot.state is not _IDLE:
             return
-        assert slot.link and slot.connection
+        assert slot.server and slot.connection
         request.instance = slot.instance
         if isinstance(request, pb.Call):
             self.to_workers[slot.connection].append(pb.Request(calls=[request]))
             self._move(slot, State.CALLING)
-        elif slot.link.is_leaving or 0 < slot.link.recycle_after <= slot.episodes or self._is_over_share():
+        elif slot.server.is_leaving or 0 < slot.server.recycle_after <= slot.episodes or self._is_over_share():
             self.begin_close(slot)
         else:
             # A replacement cannot go on with the old instance's generator, but a seeded run stays repeatable.
@@ -366,7 +366,7 @@ class SlotTable:
         slot.discard_reply = False
         if slot.state is State.CLOSING or was_overtaken:
             return
-        server = slot.link
+        server = slot.server
         assert server
         incident = incident or f"{server.stream_number}/{slot.worker or error}"
         fault = Fault(slot.index, error, server, _cause_of(error, server), incident)
@@ -384,10 +384,10 @@ class SlotTable:
         slot.pending_request = None
 
     def _mark_closed(self, slot: Slot) -> None:
-        assert slot.link
-        del slot.link.slots[slot.instance]
+        assert slot.server
+        del slot.server.slots[slot.instance]
         self._move(slot, State.EMPTY)
-        slot.link = None
+        slot.server = None
         slot.connection = None
         slot.worker = 0
         slot.episodes = 0

@@ -130,7 +130,7 @@ class CallWatch:
 
 def _own_times(slot: Slot, waited_s: float) -> tuple[float, float]:
     """For how long the slot's own call has run, and for how long it has done nothing."""
-    server = slot.link
+    server = slot.server
     if server is None or server.heartbeat is None:
         return waited_s, 0.0
     heartbeat = server.heartbeat
@@ -143,5 +143,5 @@ def _own_times(slot: Slot, waited_s: float) -> tuple[float, float]:
 
 def _may_be_queued(closing: Slot) -> bool:
     """In a packed process a close waits behind the calls of others, which have limits of their own."""
-    siblings = closing.link.slots.values() if closing.link and closing.link.is_packed else ()
+    siblings = closing.server.slots.values() if closing.server and closing.server.is_packed else ()
     return any(other.state in _PHASES and other.since < closing.since + CLOSE_S for other in siblings)

@@ -141,7 +141,7 @@ class Machine(RuleBasedStateMachine):
         for index in self.awaited:
             slot = table.slots[index]
             is_under_way = slot.instance in self.outstanding or slot.instance in self.closing
-            assert slot in table.unplaced or (slot.link and is_under_way), "no request is forgotten"
+            assert slot in table.unplaced or (slot.server and is_under_way), "no request is forgotten"
             assert slot.state is State.STEPPING or slot.pending_request is not None
 
     def teardown(self):

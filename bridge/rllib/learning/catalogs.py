@@ -10,6 +10,7 @@ from gymnasium import Space, spaces
 from ray.rllib.algorithms.dqn.dqn_catalog import DQNCatalog
 from ray.rllib.algorithms.ppo.ppo_catalog import PPOCatalog
 from ray.rllib.algorithms.sac.sac_catalog import SACCatalog
+from ray.rllib.core.distribution.torch.torch_distribution import TorchDeterministic, TorchSquashedGaussian
 from ray.rllib.core.models.configs import ModelConfig
 from ray.rllib.models.utils import get_filter_config
 
@@ -108,5 +109,16 @@ class AnyDQNCatalog(_AnyObservation, DQNCatalog):
     """For DQN."""
 
 
+class _SquashedGaussian(TorchSquashedGaussian):
+    """RLlib's own leaves the squashing out of its likeliest action, which is then not the one that was trained."""
+
+    def to_deterministic(self) -> TorchDeterministic:
+        return TorchDeterministic(loc=self.low + (self.loc.tanh() + 1) / 2 * (self.high - self.low))
+
+
 class AnySACCatalog(_AnyObservation, SACCatalog):
     """For SAC."""
+
+    def get_action_dist_cls(self, framework: str) -> type:
+        stock = super().get_action_dist_cls(framework)
+        return _SquashedGaussian if stock is TorchSquashedGaussian else stock

@@ -216,7 +216,7 @@ class SamplingLoop:
             for position, problem in bad.items():
                 slot = self._pool.slots[results[position].slot]
                 error = InvalidValueError(f"the simulator on {slot.address} failed:\n{problem}")
-                faults.append(Fault(slot.index, error, slot.link))
+                faults.append(Fault(slot.index, error, slot.server))
             results = [result for position, result in enumerate(results) if position not in bad]
         if faults:
             self.faults.policy.has_worked |= bool(results)
