@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 
+from sim_protocol.text import printable
+
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
@@ -13,9 +15,9 @@ def as_cell(text: str) -> str:
     return f"'{text}" if is_formula else text
 
 
-def printable(text: str) -> str:
+def one_line(text: str) -> str:
     """The text on one line, with escapes in place of the characters that would control a terminal."""
-    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+    return printable(text).replace("\n", r"\n").replace("\t", r"\t")
 
 
 def as_file_name(text: str) -> str:

@@ -27,7 +27,7 @@ from bridge.rllib.judging.results_file import ResultsFile, set_aside
 from bridge.rllib.judging.summary import RETURN, Summary, agent_measure
 from bridge.rllib.sampling.episodes import DEFAULT_STEP_CAP
 from bridge.settings import Settings
-from bridge.user_text import as_file_name, printable
+from bridge.user_text import as_file_name, one_line
 from sim_cli.evaluation_report import report
 from sim_cli.options import Count, pairs_option
 from sim_cli.policies import open_actor, shared_task
@@ -233,13 +233,11 @@ def _watched(runner: EpisodeRunner, jobs: list[Job], kpis: list[Kpi]) -> Iterato
                 lost += 1
                 if lost <= _LOSSES_SHOWN_IN_FULL:
                     policy, scenario, seed = outcome.job
-                    cause = "\n".join(map(printable, outcome.error.splitlines()))
-                    console.print(
-                        f"{printable(policy)} in {printable(scenario)}, with the seed {seed}, is lost: {cause}"
-                    )
+                    cause = "\n".join(map(one_line, outcome.error.splitlines()))
+                    console.print(f"{one_line(policy)} in {one_line(scenario)}, with the seed {seed}, is lost: {cause}")
             elif unseen:
                 if missing := sorted(unseen - outcome.kpis.keys()):
-                    console.print(printable(explain_missing(missing, outcome.last_info)))
+                    console.print(one_line(explain_missing(missing, outcome.last_info)))
                 unseen.clear()
             if not console.is_terminal and time.monotonic() - said_at > _LINE_PERIOD_S:
                 said_at = time.monotonic()

@@ -6,7 +6,7 @@ import math
 from typing import Sequence
 
 from bridge.rllib.judging.summary import CONFIDENCE, RETURN, Estimate, Summary
-from bridge.user_text import printable
+from bridge.user_text import one_line
 from sim_cli.progress import show_return
 
 
@@ -42,7 +42,7 @@ def _show(estimate: Estimate, usual_count: int) -> str:
 
 def _table(rows: Sequence[Sequence[str]]) -> str:
     """Names in the first two columns, and figures in the others. No cell is shortened."""
-    cells = [list(map(printable, row)) for row in rows]
+    cells = [list(map(one_line, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells)]
     lines = []
     for row in cells:

@@ -12,7 +12,7 @@ import sim_cli.quiet_ray  # noqa: F401
 from bridge.extras import import_with_extra, require_extra
 from bridge.policies.onnx_policy import SUFFIX
 from bridge.rllib.runs.run_folder import find_checkpoint
-from bridge.user_text import printable
+from bridge.user_text import one_line
 
 
 @click.command()
@@ -36,7 +36,7 @@ def export(run: str, out: Path, action_mask: bool) -> None:
     files = import_with_extra("bridge.rllib.exporting.files", "export")
     for file in files.export_policy(checkpoint, out.expanduser(), takes_mask=action_mask):
         agents = f", for {', '.join(map(str, file.agents))}" if file.agents else ""
-        click.echo(printable(f"{file.path}{agents}: it acts as {checkpoint.name} does"))
+        click.echo(one_line(f"{file.path}{agents}: it acts as {checkpoint.name} does"))
         for side, ports in (("input", file.inputs), ("output", file.outputs)):
             for name, shape, dtype in ports:
-                click.echo(f"  {side:<6}  {printable(name)}  {dtype}[{', '.join(map(str, ('batch', *shape)))}]")
+                click.echo(f"  {side:<6}  {one_line(name)}  {dtype}[{', '.join(map(str, ('batch', *shape)))}]")

@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 
 from bridge.nested import Results
-from bridge.user_text import printable
+from bridge.user_text import one_line
 from sim_cli.stopping import Stop
 
 if TYPE_CHECKING:
@@ -89,7 +89,7 @@ def _evaluation_in(result: Results) -> Evaluation | None:
 
 
 def _show_kpis(kpis: Mapping[str, float]) -> str:
-    return "".join(f"  {printable(name)} {show_return(value)}" for name, value in kpis.items())
+    return "".join(f"  {one_line(name)} {show_return(value)}" for name, value in kpis.items())
 
 
 class Monitor:

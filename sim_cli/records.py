@@ -15,7 +15,7 @@ from tensorboardX.proto.event_pb2 import Event
 
 from bridge.nested import Results
 from bridge.rllib.runs.run_folder import CURVE, PROGRESS, PROGRESS_COLUMNS
-from bridge.user_text import as_cell, printable
+from bridge.user_text import as_cell, one_line
 from sim_cli.progress import Figures
 
 log = logging.getLogger(__name__)
@@ -108,7 +108,7 @@ class Records:
                 for label, column in (("training", as_cell(measure)), ("evaluation", _EVALUATION + measure)):
                     if points := [(row["steps"], row[column]) for row in rows if column in row]:
                         axes.plot(*zip(*points), marker=".", label=label)
-                axes.set_ylabel(f"mean episode {printable(measure)}", parse_math=False)
+                axes.set_ylabel(f"mean episode {one_line(measure)}", parse_math=False)
                 axes.grid(alpha=0.3)
                 if len(axes.lines) > 1:
                     axes.legend()

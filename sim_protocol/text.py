@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 
-# Control codes except tab and newline, and the marks that reverse the direction of text.
-_STEERING = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+# Control codes except tab and newline, the marks that break or reverse a line, and halves of characters.
+_STEERING = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def printable(text: str) -> str:

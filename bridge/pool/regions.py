@@ -5,23 +5,25 @@ from __future__ import annotations
 from gymnasium import Space
 
 from sim_protocol.errors import ProtocolError
-from sim_protocol.transport.shared_rows import SharedBlock
+from sim_protocol.transport.shared_rows import SharedBlock, large_row_bytes
 from sim_protocol.v1 import simulator_pb2 as pb
+from sim_protocol.values.flatten import LENT_BYTES
 
 
 class Regions:
     """A slot keeps its region from one instance to the next, so that a batch can be read in place."""
 
     def __init__(self, observation_space: Space) -> None:
-        self._space = observation_space
+        self._row_bytes = large_row_bytes(observation_space)
         self._block: SharedBlock | None = None
         self._regions: dict[int, tuple[SharedBlock, memoryview]] = {}  # by slot, as is the next
         self._latest_offsets: dict[int, int] = {}
 
     def offer(self, slot: int, slots: int) -> pb.Region | None:
         """The region for that slot's next instance, in a pool of so many. None if observations need none."""
-        if self._block is None or self._block.regions < slots:
-            self._block = SharedBlock.for_space(self._space, slots)
+        if self._row_bytes and (self._block is None or self._block.regions < slots):
+            # With room for an info, or for wider types than the space's.
+            self._block = SharedBlock.create(slots, 2 * self._row_bytes + LENT_BYTES)
         if self._block is None:
             return None
         self._regions[slot] = self._block, self._block.region(slot)

@@ -1,8 +1,8 @@
-"""Shared memory for large rows, between a client and the workers on its own Linux machine.
+"""Shared memory for large rows, between workers and their reader on the same Linux machine.
 
-The client owns one block, with a region for each of its slots. A worker writes each row there once,
-and sends only where it starts. A region has two halves that are written in turn, so a row stays
-whole until the next but one.
+The reader, which is a client or the relay, owns one block, with a region for each instance.
+A worker writes each row there once, and sends only where it starts. A region has two halves that
+are written in turn, so a row stays whole until the next but one.
 """
 
 from __future__ import annotations
@@ -27,8 +27,14 @@ if sys.platform == "linux":
 _NAME = "remote-sim-rows-"
 
 
+def large_row_bytes(space: Space) -> int:
+    """What an observation of that space takes, or 0 if that is too little for shared memory to be worth it."""
+    size = sum(leaf.low.nbytes for leaf in leaves_of(space) if isinstance(leaf, spaces.Box))
+    return size if size >= LENT_BYTES else 0
+
+
 class SharedBlock:
-    """The client's side. Pages that no row has touched cost no memory."""
+    """The reader's side. Pages that no row has touched cost no memory."""
 
     def __init__(self, regions: int, half_bytes: int) -> None:
         self.regions = regions
@@ -41,15 +47,11 @@ class SharedBlock:
         self._memory = memoryview(mmap.mmap(self._descriptor, 0))
 
     @classmethod
-    def for_space(cls, space: Space, regions: int) -> SharedBlock | None:
-        """A block for observations of that space, or None if they are small or there can be none."""
-        size = sum(leaf.low.nbytes for leaf in leaves_of(space) if isinstance(leaf, spaces.Box))
-        if size < LENT_BYTES or sys.platform != "linux":
-            return None
-        # With room for an info, or for wider types than the space's.
-        pages = (2 * size + LENT_BYTES) // mmap.ALLOCATIONGRANULARITY
+    def create(cls, regions: int, row_bytes: int) -> SharedBlock | None:
+        """A block for rows of up to that size, or None where there can be none."""
+        pages = -(-row_bytes // mmap.ALLOCATIONGRANULARITY)
         with contextlib.suppress(OSError):
-            return cls(regions, pages * mmap.ALLOCATIONGRANULARITY)
+            return cls(regions, pages * mmap.ALLOCATIONGRANULARITY) if sys.platform == "linux" else None
         return None
 
     def offer(self, index: int) -> pb.Region:

@@ -196,16 +196,18 @@ class Open(_message.Message):
     def __init__(self, instance: _Optional[int] = ..., setup: _Optional[_Union[Setup, _Mapping]] = ..., accepts_lz4: bool = ..., wants_masks: bool = ..., global_seed: _Optional[int] = ..., region: _Optional[_Union[Region, _Mapping]] = ..., wants_ticket: bool = ...) -> None: ...
 
 class Opened(_message.Message):
-    __slots__ = ["description", "instance", "ticket", "worker"]
+    __slots__ = ["description", "instance", "maps_region", "ticket", "worker"]
     DESCRIPTION_FIELD_NUMBER: _ClassVar[int]
     INSTANCE_FIELD_NUMBER: _ClassVar[int]
+    MAPS_REGION_FIELD_NUMBER: _ClassVar[int]
     TICKET_FIELD_NUMBER: _ClassVar[int]
     WORKER_FIELD_NUMBER: _ClassVar[int]
     description: Description
     instance: int
+    maps_region: bool
     ticket: bytes
     worker: int
-    def __init__(self, instance: _Optional[int] = ..., description: _Optional[_Union[Description, _Mapping]] = ..., worker: _Optional[int] = ..., ticket: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, instance: _Optional[int] = ..., description: _Optional[_Union[Description, _Mapping]] = ..., worker: _Optional[int] = ..., ticket: _Optional[bytes] = ..., maps_region: bool = ...) -> None: ...
 
 class Region(_message.Message):
     __slots__ = ["half_bytes", "key", "offset", "path", "starts_in_second_half"]

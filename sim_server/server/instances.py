@@ -18,6 +18,7 @@ from sim_protocol.v1 import simulator_pb2 as pb
 from sim_server import platform
 from sim_server.control import Kind
 from sim_server.processes.worker_process import WorkerProcess
+from sim_server.server.relay_regions import RelayRegions
 from sim_server.server.shared import Shared
 
 # Kept free for the streams, data connections and health checks of the clients that are there.
@@ -39,6 +40,7 @@ class Worker:
     admitted: int = 0
     ticket: bytes = b""
     relay: FramedSocket | None = None
+    with_regions: set[int] = field(default_factory=set)  # the instances that may write to one of the relay's
 
     def tell(self, request: pb.Request) -> None:
         self.process.control.tell(Kind.REQUEST, request.SerializeToString())
@@ -61,6 +63,7 @@ class Instances:
         self._seen_between_episodes: set[int] = set()
         self.workers: dict[WorkerProcess, Worker] = {}
         self.told: set[Worker] = set()  # whose control sockets may have something unsent
+        self.regions = RelayRegions()
         self.news = pb.Reply()
         self.was_refused = False
 
@@ -119,6 +122,9 @@ class Instances:
         worker.admitted += 1
         worker.starting.add(instance)
         self._worker_of[instance] = worker
+        if not worker.ticket:
+            self.regions.offer(opening)
+            worker.with_regions.add(instance)
         worker.tell(pb.Request(opens=[opening]))
         self.told.add(worker)
 
@@ -183,6 +189,9 @@ class Instances:
         """Takes in a reply from a worker's control socket."""
         for opened in reply.opened:
             worker.starting.discard(opened.instance)
+            if not opened.maps_region:
+                worker.with_regions.discard(opened.instance)
+                self.regions.give_back(opened.instance)
             opened.worker = worker.number
             opened.ticket = worker.ticket
             self.news.opened.append(opened)
@@ -203,6 +212,8 @@ class Instances:
         process = worker.process
         del self.workers[process]
         self._stats.remove_worker(process.page)
+        for instance in worker.with_regions:
+            self.regions.give_back(instance)
         if worker is self._newest:
             self._newest = None
         message = f"the process of {process.name} {ending}"

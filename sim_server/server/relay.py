@@ -1,7 +1,7 @@
 """Carries a worker's data connection on the gRPC stream, for a client that has no direct one.
 
 The server then holds the other end of that connection. It splits each request between the workers
-that it concerns, and passes their replies on unread.
+that it concerns, and passes their replies on. It reads those only to fill in rows from shared memory.
 """
 
 from __future__ import annotations

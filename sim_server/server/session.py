@@ -231,6 +231,9 @@ class Session:
             if connection is control:
                 for kind, body in control.read():
                     self._take_message(worker, kind, body)
+            elif worker.with_regions:
+                for message in connection.receive():
+                    self._replies += self.instances.regions.inline(message)
             else:
                 self._replies += connection.receive()
         except BlockingIOError:

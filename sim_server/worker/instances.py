@@ -16,7 +16,7 @@ from sim_protocol.errors import InvalidValueError, ProtocolError, RemoteSimError
 from sim_protocol.limits import PROTOCOL_VERSION
 from sim_protocol.spaces import MASK_KEY, Spaces
 from sim_protocol.spaces.conform import Conformance
-from sim_protocol.transport.shared_rows import RegionWriter
+from sim_protocol.transport.shared_rows import RegionWriter, large_row_bytes
 from sim_protocol.v1 import simulator_pb2 as pb
 from sim_protocol.values.flatten import prune
 from sim_protocol.values.rows import Rows, pack_value, unpack_dict, unpack_value
@@ -120,9 +120,10 @@ class Instances:
             cannot_render=factory.cannot_render,
         )
         self._batcher.may_compress = opening.accepts_lz4
-        if region := RegionWriter.open(opening.region):
+        region = RegionWriter.open(opening.region) if large_row_bytes(spaces.observation) else None
+        if region:
             self._batcher.regions[opening.instance] = region
-        return pb.Opened(instance=opening.instance, description=description)
+        return pb.Opened(instance=opening.instance, description=description, maps_region=region is not None)
 
     def _report_sources(self, checksums: dict[str, int]) -> None:
         self._connections.tell(Kind.SOURCES, json.dumps(checksums).encode())

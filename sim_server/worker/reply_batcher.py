@@ -79,7 +79,7 @@ class ReplyBatcher:
             row = b"" if conformance.has_passed(layout) else b"".join(chunks)
             conformance.check_results(Rows(layout, row, 1))
         region = self.regions.get(instance) if self.regions else None
-        offset = region.write(chunks, layout.size) if region else None
+        offset = region.write(chunks, layout.size) if region and not self._is_compression_due() else None
         batch = self._batches.get((layout, is_reset, offset))
         if batch is None:
             batch = self._batches[layout, is_reset, offset] = _Batch(layout, is_reset, offset)
@@ -159,7 +159,7 @@ class ReplyBatcher:
         if batch.region_offset is not None:
             results.region_offset = batch.region_offset
             size = 0
-        elif size >= _COMPRESS_FROM_BYTES and self.may_compress and (packed := self._compressed(block, size)):
+        elif size >= _COMPRESS_FROM_BYTES and self._is_compression_due() and (packed := self._compressed(block, size)):
             results.lz4 = True
             block = [packed]
             size = len(packed)
@@ -179,10 +179,12 @@ class ReplyBatcher:
         self._children_cpu_s = times.children_user + times.children_system
         return self._children_cpu_s - before
 
-    def _compressed(self, chunks: Chunks, size: int) -> bytes | None:
+    def _is_compression_due(self) -> bool:
+        """After a block that would not shrink, the next ones are not tried."""
         self._blocks_until_try -= 1
-        if self._blocks_until_try > 0:
-            return None
+        return self.may_compress and self._blocks_until_try <= 0
+
+    def _compressed(self, chunks: Chunks, size: int) -> bytes | None:
         packed = reply_blocks.compress(b"".join(chunks))
         if len(packed) < 0.7 * size:
             return packed

@@ -236,6 +236,17 @@ def test_frames_cross_in_shared_memory_and_are_copied_unless_that_is_waived(copy
         assert np.unique(first[:, ::99]).tolist() == [1 if copy else 3]
 
 
+@pytest.mark.usefixtures("each_carrier")
+def test_packed_frames_each_reach_their_own_env(closing):
+    env = closing(RemoteSimVectorEnv("local://tests.sims:Camera?per_process=3", num_envs=3, init={"length": 9}))
+    env.reset()
+    for ids in ([1, 2], [2]):
+        env.send([0] * len(ids), ids)
+        env.recv(len(ids))
+    frames = env.step([0] * 3)[0]
+    assert [np.unique(frame[::99]).tolist() for frame in frames] == [[1], [2], [3]]
+
+
 def test_a_final_frame_outlasts_its_instance(closing):
     target = "local://tests.sims:Camera?recycle_after=1"
     for length in (1, 2):  # It lies in either half of the region.

@@ -12,7 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from bridge.rllib.judging.summary import CONFIDENCE, Estimate, Summary
-from bridge.user_text import printable
+from bridge.user_text import one_line
 
 # A simulator may have hundreds of agents.
 _MOST_MEASURES = 12
@@ -49,9 +49,9 @@ def _draw_panel(axes: Axes, series: Mapping[str, Sequence[Estimate]], scenarios:
     for shift, estimates in zip(shifts, series.values()):
         means, margins, _ = zip(*estimates)
         marks.append(axes.errorbar(places + shift, means, yerr=margins, fmt="o", capsize=3))
-    axes.set_xticks(places, list(map(printable, scenarios)), rotation=30 if len(scenarios) > 4 else 0)
-    axes.set(xlim=(-0.5, len(scenarios) - 0.5), ylabel=printable(label))
+    axes.set_xticks(places, list(map(one_line, scenarios)), rotation=30 if len(scenarios) > 4 else 0)
+    axes.set(xlim=(-0.5, len(scenarios) - 0.5), ylabel=one_line(label))
     axes.grid(axis="y", alpha=0.3)
     if axes.get_subplotspec().is_first_row():
-        names = list(map(printable, series))
+        names = list(map(one_line, series))
         axes.legend(marks, names, fontsize="small", loc="lower center", bbox_to_anchor=(0.5, 1))

@@ -9,7 +9,7 @@ from typing import Iterable, Sequence
 
 from bridge.rllib.judging.episodes import Outcome
 from bridge.rllib.judging.summary import RETURN, figures_of
-from bridge.user_text import as_cell, printable
+from bridge.user_text import as_cell, one_line
 from sim_protocol.errors import ConfigError
 
 
@@ -79,4 +79,4 @@ def _in_short(error: str) -> str:
     """An error's first two lines, which say what happened, and the line of a traceback that names its exception."""
     before, _, traceback = error.strip().partition("Traceback (most recent call last):")
     kept = before.splitlines()[:2] + traceback.splitlines()[-1:]
-    return " ".join(printable(line.strip()) for line in kept)
+    return " ".join(one_line(line.strip()) for line in kept)

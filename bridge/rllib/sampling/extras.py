@@ -10,7 +10,7 @@ from bridge.kpis import EpisodeKpis, Kpi, explain_missing
 from bridge.pool.events import Result
 from bridge.rllib.offline.writer import TransitionWriter
 from bridge.rllib.sampling.episodes import Ending, Episode
-from bridge.user_text import printable
+from bridge.user_text import one_line
 from sim_protocol.values.rows import Rows
 
 log = logging.getLogger(__name__)
@@ -56,4 +56,4 @@ class EpisodeExtras:
         if episode.kpis and episode.latest and episode.ending is Ending.FINISHED and not self._has_checked_kpis:
             self._has_checked_kpis = True
             if missing := [kpi.name for kpi in self._kpis if kpi.name not in episode.kpis.values()]:
-                log.warning("%s", printable(explain_missing(missing, episode.latest.value()[INFO])))
+                log.warning("%s", one_line(explain_missing(missing, episode.latest.value()[INFO])))
