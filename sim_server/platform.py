@@ -71,9 +71,11 @@ def open_shared_socket(shared: bytes) -> socket.socket:
 
 def new_shared_file() -> IO[bytes]:
     """An empty file for two processes to map. A forked worker is passed it, and a new Python opens it by name."""
-    if sys.platform == "linux" and CAN_FORK:
+    if not CAN_FORK:
+        return tempfile.NamedTemporaryFile(prefix="remote-sim-status-")
+    if hasattr(os, "memfd_create"):  # Some builds of Python lack it, conda's among them.
         return open(os.memfd_create("remote-sim-status"), "r+b")
-    return tempfile.NamedTemporaryFile(prefix="remote-sim-status-")
+    return tempfile.TemporaryFile(dir="/dev/shm" if os.access("/dev/shm", os.W_OK) else None)
 
 
 def open_shared_file(name: str) -> int:

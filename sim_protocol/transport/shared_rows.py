@@ -25,6 +25,8 @@ if sys.platform == "linux":
     import fcntl
 
 _NAME = "remote-sim-rows-"
+# Some builds of Python lack these, conda's among them.
+_IS_POSSIBLE = sys.platform == "linux" and hasattr(os, "memfd_create") and hasattr(fcntl, "F_GET_SEALS")
 
 
 def large_row_bytes(space: Space) -> int:
@@ -51,7 +53,7 @@ class SharedBlock:
         """A block for rows of up to that size, or None where there can be none."""
         pages = -(-row_bytes // mmap.ALLOCATIONGRANULARITY)
         with contextlib.suppress(OSError):
-            return cls(regions, pages * mmap.ALLOCATIONGRANULARITY) if sys.platform == "linux" else None
+            return cls(regions, pages * mmap.ALLOCATIONGRANULARITY) if _IS_POSSIBLE else None
         return None
 
     def offer(self, index: int) -> pb.Region:
@@ -75,7 +77,7 @@ class RegionWriter:
     @classmethod
     def open(cls, offer: pb.Region) -> RegionWriter | None:
         """Maps the region. None if the client is in another container, or is another user's."""
-        if sys.platform != "linux" or not re.fullmatch(r"/proc/\d+/fd/\d+", offer.path):
+        if not _IS_POSSIBLE or not re.fullmatch(r"/proc/\d+/fd/\d+", offer.path):
             return None
         # The name keeps a client from pointing at any other file. The seal keeps it from being cut short.
         name = f"/memfd:{_NAME}{offer.key} (deleted)"

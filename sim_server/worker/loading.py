@@ -18,6 +18,7 @@ from typing import Callable, Iterator, Protocol
 
 import gymnasium
 
+from sim_protocol.env_context import EnvContext
 from sim_protocol.errors import ConfigError, InvalidValueError
 from sim_protocol.spaces import Spaces
 from sim_server.options import Hosting
@@ -38,19 +39,6 @@ class Simulator(Protocol):
     def reset(self, *, seed: int | None, options: dict | None) -> object: ...
 
     def step(self, action: object) -> object: ...
-
-
-class _Config(dict):
-    """A `config` with the attributes that envs written for RLlib read from it."""
-
-    vector_index = 0
-    num_workers = 0
-    remote = False
-    recreated_worker = False
-
-    @property
-    def worker_index(self) -> int:
-        return int(os.environ.get("REMOTE_SIM_INSTANCE", 0))
 
 
 class Factory:
@@ -190,13 +178,13 @@ def _call_with_config(
 ) -> gymnasium.Env:
     """What is given is laid over the parameter's default."""
     if isinstance(default, Mapping):
-        return factory(_Config({**default, **given}))
+        return factory(EnvContext({**default, **given}))
     if given or default is inspect.Parameter.empty:
-        return factory(_Config(given))
+        return factory(EnvContext(given))
     try:
         return factory()
     except (AttributeError, TypeError) as error:
         # RLlib always passes a dict, so its envs may well fail on their own default of None.
         if default is not None or "NoneType" not in str(error):
             raise
-    return factory(_Config())
+    return factory(EnvContext())
