@@ -1,5 +1,7 @@
 """Seconds from launch to a fixed return: `python -m benchmarks.race [TASK...]`, or `TASK:TRAINER` for one trainer.
 
+`TASK@short` runs one seed against the quickest rival.
+
 The simulators log their own episodes, so one referee judges every trainer. remote-sim gets no settings, and
 its simulators run in a container, whose start counts.
 """
@@ -24,6 +26,7 @@ from benchmarks.tasks import LOG_VARIABLE, TASKS
 OURS = "remote-sim"
 # The same with simulators in processes, as the rivals have them, and not in a container.
 OURS_LOCAL = "remote-sim-local"
+BEST_RIVAL = "sample-factory-tuned"
 SEEDS = 3
 # A rival is stopped once it has taken this many times as long, which is past the target.
 PATIENCE = {**dict.fromkeys(DOCUMENTED, 2.1), **dict.fromkeys(TUNED, 1.6)}
@@ -127,6 +130,17 @@ def race(task):
     return figures
 
 
+def against_the_best(task):
+    """One seed against the quickest rival alone, which takes about a minute."""
+    ours, start_s = seconds_to_goal(OURS, task, 0, 120)
+    limit = max(PATIENCE.values())
+    theirs, their_start_s = seconds_to_goal(BEST_RIVAL, task, 0, min(limit * ours, 120))
+    if their_start_s == math.inf:
+        raise RuntimeError(f"{BEST_RIVAL} never began to train")
+    ratio = theirs / ours if theirs < math.inf else f"over {limit}"
+    return {OURS: ours, "start-up": start_s, BEST_RIVAL: theirs, "its start-up": their_start_s, "x": ratio}
+
+
 def alone(task, trainer):
     return dict(zip((trainer, "start-up"), runs_of(trainer, task, 300)))
 
@@ -134,4 +148,9 @@ def alone(task, trainer):
 if __name__ == "__main__":
     cases = {task: lambda task=task: race(task) for task in TASKS}
     single = {name: lambda name=name: alone(*name.split(":")) for name in sys.argv[1:] if ":" in name}
-    run_cases({**cases, **single})
+    short = {
+        name: lambda name=name: against_the_best(name.partition("@")[0])
+        for name in sys.argv[1:]
+        if name.endswith("@short")
+    }
+    run_cases({**cases, **single, **short})

@@ -35,6 +35,7 @@ from bridge.rllib.sampling.metrics import RESULTS_KEY, Outcome
 from bridge.rllib.sampling.run_state import DriverState, RunState
 from bridge.rllib.sampling.sampler import Request, Sampler
 from bridge.settings import Settings
+from bridge.tools.fault_file import FaultFile
 from sim_protocol.errors import ConfigError, RemoteSimError
 from sim_protocol.spaces import Spaces
 from sim_protocol.v1 import simulator_pb2 as pb
@@ -179,6 +180,14 @@ class _Runner(_StockRunner):
         self._sampler.steps_delivered = 0
         self._sampler.metrics.outcomes.clear()
         return report
+
+    def take_fault_files(self) -> list[FaultFile]:
+        """The fault files that the driver is to save, since the last call."""
+        if self._sampler is None:
+            return []
+        files = self._sampler.loop.faults.files_for_driver
+        self._sampler.loop.faults.files_for_driver = []
+        return files
 
     @property
     def steps_taken(self) -> int:

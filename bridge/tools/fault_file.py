@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import time
 from pathlib import Path
-from typing import Iterator, TypedDict, cast
+from typing import Iterator, NamedTuple, TypedDict, cast
 
 from google.protobuf.message import DecodeError
 
@@ -33,6 +33,22 @@ class FaultRecord(TypedDict):
     actions: list[tuple[bytes, int, bytes]]  # the form, count and rows of consecutive actions of one form
     allows_infinity: bool
     is_whole: bool
+
+
+class FaultFile(NamedTuple):
+    """A fault file that is yet to be written."""
+
+    name: str
+    data: bytes
+
+    def path_in(self, folder: str) -> Path:
+        return Path(folder).expanduser() / self.name
+
+    def save(self, folder: str) -> None:
+        path = self.path_in(folder)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch(0o600, exist_ok=False)  # `init` may hold a secret.
+        path.write_bytes(self.data)
 
 
 class _Run:
@@ -65,8 +81,8 @@ class ActionLog:
             run.count += 1
             run.rows += row
 
-    def save(self, folder: str, init: dict | None, error: Exception, allows_infinity: bool) -> Path:
-        """Writes a fault file into that folder."""
+    def as_file(self, init: dict | None, error: Exception, allows_infinity: bool) -> FaultFile:
+        """The fault file for an episode that ended in that error."""
         record = FaultRecord(
             format=FORMAT,
             seed=self.seed,
@@ -77,11 +93,8 @@ class ActionLog:
             allows_infinity=allows_infinity,
             is_whole=self._room >= 0,
         )
-        path = Path(folder).expanduser() / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}-seed{self.seed}.fault"
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.touch(0o600, exist_ok=False)  # `init` may hold a secret.
-        path.write_bytes(pack_value(record).SerializeToString())
-        return path
+        name = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}-seed{self.seed}.fault"
+        return FaultFile(name, pack_value(record).SerializeToString())
 
 
 def load_fault(path: str) -> FaultRecord:

@@ -15,6 +15,7 @@ from bridge.rllib.recording import columns
 from bridge.rllib.recording.columns import ColumnRecorder
 from bridge.rllib.recording.live import LiveRecorder
 from bridge.rllib.sampling import metrics
+from bridge.tools.fault_file import FaultFile, load_fault
 from tests.rllib.common import assert_replays, base_config
 from tests.rllib.test_data import RECORDERS, using
 from tests.support.helpers import Interrupter, cli, eventually, free_port
@@ -73,6 +74,15 @@ def test_a_fault_can_be_replayed(config, runner, puppet_server, tmp_path, caplog
     assert again.returncode == 1
     assert "at step 4, with the action np.int32(2)" in again.stderr and "the solver diverged" in again.stderr
     assert "4 steps ran without a fault" in cli("replay", file, "local://tests.sims:Counter").stdout
+
+
+def test_the_trainer_saves_the_faults_of_a_remote_runner(config, build, ray_cluster, monkeypatch, tmp_path):
+    savers, save = [], FaultFile.save
+    monkeypatch.setattr(FaultFile, "save", lambda file, folder: savers.append(os.getpid()) or save(file, folder))
+    result = build(config("local://tests.sims:Flaky").env_runners(num_env_runners=1).debugging(seed=0)).train()
+    files = list((tmp_path / "faults").iterdir())
+    assert 0 < result["env_runners"]["remote_sim"]["faults"] == len(files) == len(savers)
+    assert "diverged" in load_fault(str(files[0]))["error"]
 
 
 @RECORDERS

@@ -13,6 +13,7 @@ from bridge.pool.state import State
 from bridge.rllib.sampling.episodes import Episode
 from bridge.rllib.sampling.failures import FailurePolicy
 from bridge.rllib.sampling.quota import Quota
+from bridge.tools.fault_file import FaultFile
 from sim_protocol.errors import RemoteSimError
 from sim_protocol.log_throttle import ThrottledLog
 from sim_protocol.spaces import EVERYONE, of_actors
@@ -36,6 +37,9 @@ class FaultHandler:
         self.allows_infinity = allows_infinity
         self.counts: Counter[str] = Counter()
         self.stalled_s = 0.0
+        # A remote runner's disk may go with its pod, so the driver saves its faults.
+        self.has_driver = False
+        self.files_for_driver: list[FaultFile] = []
 
     def handle(self, fault: Fault, episode: Episode, seen: set[str], quota: Quota) -> Result | None:
         """Gives up the instance. Returns a last step for the episode, if crashes are to be penalised.
@@ -89,10 +93,15 @@ class FaultHandler:
         self._saved += 1
         if self._saved > _SAVED_FAULTS:
             return ""
+        file = episode.actions.as_file(self._settings.init, error, self.allows_infinity)
         try:
-            path = episode.actions.save(self._settings.fault_dir, self._settings.init, error, self.allows_infinity)
+            if self.has_driver:
+                self.files_for_driver.append(file)
+            else:
+                file.save(self._settings.fault_dir)
         except OSError as problem:
             return f"\nThe episode could not be saved: {problem}"
+        path = file.path_in(self._settings.fault_dir)
         return f"\nTo repeat it: remote-sim replay {shlex.quote(str(path))} {shlex.quote(self._settings.target_name)}"
 
     def is_starting(self) -> bool:

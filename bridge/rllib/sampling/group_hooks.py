@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import logging
 import traceback
 from typing import Callable, Iterator, NamedTuple
 
@@ -22,6 +23,8 @@ from bridge.rllib.sampling.metrics import Outcome
 from bridge.rllib.sampling.quota import start_counter
 from bridge.rllib.sampling.returns import ENOUGH_EPISODES, RecentReturns
 from bridge.rllib.sampling.run_state import DriverState, RunState
+from bridge.settings import Settings
+from bridge.tools.fault_file import FaultFile
 from sim_protocol.errors import RemoteSimError
 
 _STOP_S = 10.0
@@ -39,6 +42,7 @@ class _Report(NamedTuple):
     seed_floor: int
     steps: int
     outcomes: list[Outcome]
+    fault_files: list[FaultFile]
 
 
 class RunnerGroupHooks:
@@ -110,6 +114,7 @@ class RunnerGroupHooks:
         return [(outcome[0], result) for outcome, result in zip(outcomes, results)] if has_ids else results
 
     def _take_in(self, reports: list[object]) -> None:
+        self._save_faults([file for report in reports if isinstance(report, _Report) for file in report.fault_files])
         before = self._delivered
         seeds = self.state.seeds
         for report in reports:
@@ -126,6 +131,13 @@ class RunnerGroupHooks:
             self._delivered = max(self._delivered - goal, 0) if self._delivered > before else before
         elif not reports or style is Style.STREAM or self._delivered >= goal:
             self._delivered = 0
+
+    def _save_faults(self, files: list[FaultFile]) -> None:
+        try:
+            for file in files:
+                file.save(Settings.parse(self._config.env_config).fault_dir)
+        except OSError as problem:
+            logging.getLogger(__name__).warning("the episode of a fault could not be saved: %s", problem)
 
     def _stop(self) -> None:
         """As RLlib's, with a deadline. A runner that is then killed frees its instances all the same."""
@@ -156,4 +168,4 @@ def _call_runner(
         if runner.has_sampled:  # RLlib restarts the runner. If the fault persists, it then ends up below.
             raise
         error = RemoteSimError(f"env runner {runner.worker_index} failed:\n{traceback.format_exc()}")
-    return _Report(result, error, runner.run_state.seeds.floor, *runner.take_report())
+    return _Report(result, error, runner.run_state.seeds.floor, *runner.take_report(), runner.take_fault_files())

@@ -98,6 +98,7 @@ class Sampler:
     def sample(self, request: Request) -> list[Chunk]:
         """Collects what a call asks for, and logs its metrics."""
         began = time.monotonic()
+        self.loop.faults.has_driver = request.driver is not None
         self._restart_if_stale(request)
         goal = self._goal(request)
         try:
