@@ -13,9 +13,9 @@ demo: $(VENV)/.rllib
 test: $(VENV)/.test
 	$(BIN)/python -m pytest -n 4 --dist loadfile --no-loadscope-reorder
 
-# The logic, the envs and the carriers. It needs neither Ray nor Docker.
+# The logic, the vector env and the carriers. It needs neither Ray nor Docker.
 test-quick: $(VENV)/.test
-	$(BIN)/python -m pytest -n 3 tests/unit $(addprefix tests/integration/test_,env.py vector_env.py carriers.py)
+	$(BIN)/python -m pytest -n 3 tests/unit tests/integration/test_vector_env.py tests/integration/test_carriers.py
 
 lint: $(VENV)/.test .venv-stubs/.ready
 	$(BIN)/ruff check .

@@ -85,7 +85,7 @@ def thousand(where):
         began = time.monotonic()
         sample()  # The instances start during this batch.
         first_batch_s = time.monotonic() - began
-        speed = rate(sample, 20)
+        speed = steady_rate(sample, 20)
     return {
         "remote-sim": speed,
         "limit": 5000.0,

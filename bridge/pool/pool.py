@@ -78,11 +78,6 @@ class Pool:
         return self._table.held
 
     @property
-    def is_all_near(self) -> bool:
-        """Whether every server is on this machine."""
-        return all(server.is_near for server in self.servers.connections.values())
-
-    @property
     def is_packed(self) -> bool:
         """Whether some server runs several instances in a process."""
         return any(server.is_packed for server in self.servers.connections.values())

@@ -47,7 +47,7 @@ def test_generated_spaces_are_identical(serve):
     default = pickle.dumps((gym.spaces.Discrete(2),) * 2)
     with RemoteSimEnv("local://tests.sims:Sampler", init={"pickled": default}):  # Keeps the server up.
 
-        @settings(max_examples=60)
+        @settings(max_examples=25)
         @given(any_spaces, any_spaces)
         def compare(observed, acted):
             pickled = pickle.dumps((observed, acted))

@@ -343,7 +343,8 @@ def test_labels_and_masks_are_kept_or_refused(run):
         env.step(2)
 
 
-def test_debugging_stops_at_a_breakpoint_and_the_element_out_of_bounds_is_named(tmp_path):
+def test_debugging_stops_at_a_breakpoint_and_the_element_out_of_bounds_is_named(tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHONBREAKPOINT", raising=False)  # Ray sets it.
     body = """
         class Sim(Base):
             observation_space = gym.spaces.Box(0, 1, (40, 40))

@@ -2,7 +2,6 @@
 
 import copy
 
-import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -15,7 +14,6 @@ from ray.rllib.core.learner.training_data import TrainingData
 
 from bridge import autoconfigure, recommended_config, restore, set_reset_options
 from bridge.rllib.learning.adam import FlatAdam
-from bridge.rllib.learning.catalogs import AnySACCatalog
 from bridge.rllib.learning.scaling import Standardizer
 from bridge.rllib.recording.forward import draw_quickly
 from tests.rllib.common import assert_replays, base_config, recommended
@@ -184,9 +182,7 @@ def test_torch_keeps_to_one_thread_for_a_small_model(build_here, counter):
     assert torch.get_num_threads() == 1
 
 
-def test_sacs_likeliest_action_is_the_median_of_those_that_it_trains_on():
-    box = gym.spaces.Box(-1, 1, (1,))
-    config = SACConfig()
-    kind = AnySACCatalog(box, box, config.model_config).get_action_dist_cls("torch")
-    distribution = kind.from_logits(torch.tensor([[0.9, -20.0]]))
+def test_sacs_likeliest_action_is_the_median_of_those_that_it_trains_on(build_here):
+    module = build_here(recommended_config({"target": "local://Pendulum-v1"}, algo="SAC")).get_module()
+    distribution = module.get_inference_action_dist_cls().from_logits(torch.tensor([[0.9, -20.0]]))
     assert distribution.to_deterministic().sample().item() == pytest.approx(distribution.sample().item(), abs=1e-3)

@@ -186,7 +186,7 @@ class SamplingLoop:
             # Packed instances answer all at once. In halves, they simulate while the policy runs.
             most: float = max((pool.held + 1) // 2, 1)
         else:
-            bursts.fit(pool.held if pool.is_all_near else 0, pool.quickest_step_s)
+            bursts.fit(pool.held, pool.quickest_step_s)
             if timeout_s and (delay_s := bursts.delay_s(time.monotonic())):
                 time.sleep(delay_s)
                 self.wait_s += delay_s

@@ -1,4 +1,4 @@
-"""Spreads out a crowd of instances on the runner's own machine. No I/O.
+"""Spreads out a crowd of instances. No I/O.
 
 Hundreds that get their actions at once also finish at once, and starve the runner each time they do.
 """
