@@ -184,5 +184,6 @@ def test_torch_keeps_to_one_thread_for_a_small_model(build_here, counter):
 
 def test_sacs_likeliest_action_is_the_median_of_those_that_it_trains_on(build_here):
     module = build_here(recommended_config({"target": "local://Pendulum-v1"}, algo="SAC")).get_module()
-    distribution = module.get_inference_action_dist_cls().from_logits(torch.tensor([[0.9, -20.0]]))
-    assert distribution.to_deterministic().sample().item() == pytest.approx(distribution.sample().item(), abs=1e-3)
+    distribution = module.get_inference_action_dist_cls().from_logits(torch.tensor([[0.9, -3.0]] * 5001))
+    likeliest = distribution.to_deterministic().sample()[0].item()
+    assert likeliest == pytest.approx(distribution.sample().median().item(), abs=0.01)

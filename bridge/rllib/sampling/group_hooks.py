@@ -168,4 +168,5 @@ def _call_runner(
         if runner.has_sampled:  # RLlib restarts the runner. If the fault persists, it then ends up below.
             raise
         error = RemoteSimError(f"env runner {runner.worker_index} failed:\n{traceback.format_exc()}")
-    return _Report(result, error, runner.run_state.seeds.floor, *runner.take_report(), runner.take_fault_files())
+    steps, outcomes = runner.take_report()
+    return _Report(result, error, runner.run_state.seeds.floor, steps, outcomes, runner.take_fault_files())
