@@ -21,7 +21,7 @@ class BurstLimiter:
 
     def __init__(self) -> None:
         self._gather_s = 0.0
-        self._took_at = 0.0
+        self._took_at = -math.inf
         self._gap_s = self._due = 0.0
 
     def fit(self, instances: int, quickest_step_s: float) -> None:
