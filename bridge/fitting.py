@@ -12,7 +12,8 @@ from gymnasium import Space, spaces
 
 from sim_protocol.errors import ConfigError
 from sim_protocol.spaces import OpaqueSpace, Spaces
-from sim_protocol.spaces.conform import ARRAY_SPACES, inside
+from sim_protocol.spaces.conform import ARRAY_SPACES
+from sim_protocol.spaces.walk import inside
 
 # The keys and indices that lead from the root of a space to one of its leaves.
 Path = List[Union[str, int]]

@@ -20,7 +20,8 @@ from bridge.rllib.recording.masks import random_action, with_legal
 from bridge.rllib.recording.spaces import PolicySpaces
 from sim_protocol.errors import ConfigError, InvalidValueError
 from sim_protocol.spaces import EVERYONE, Spaces
-from sim_protocol.spaces.conform import inside, own_form
+from sim_protocol.spaces.conform import own_form
+from sim_protocol.spaces.walk import inside
 from sim_protocol.values.rows import Rows
 
 ByAgent = Dict[Hashable, Nested]
